@@ -1,0 +1,1 @@
+"""Certificates, evidence and its verification, receipts and sealed-session cryptography."""

@@ -1,0 +1,1 @@
+"""What an app declares: its label, prices, access rules and routes. No network."""

@@ -1,0 +1,1 @@
+"""The manager that runs inside the enclave."""

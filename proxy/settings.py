@@ -1,0 +1,62 @@
+"""The sections of the config file, with their defaults."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+Seconds = Annotated[float, Meta(gt=0, le=30 * 86400)]
+Count = Annotated[int, Meta(ge=1, le=2**53 - 1)]
+Text = Annotated[str, Meta(min_length=1)]
+
+KIB = 1024
+MIB = 1024 * KIB
+
+
+class Section(Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Tls(Section, frozen=True):
+    ca_cert: Text | None = None
+    ca_key: Text | None = None
+    leaf_seconds: Annotated[float, Meta(ge=2, le=86400)] = 86400
+
+
+class Auth(Section, frozen=True):
+    issuer: Text
+    audience: Text = "privasys-platform"
+    roles_claim: Text = "roles"
+    wallet_provider: Text | None = None  # the URL of its JWKS
+
+
+class Fees(Section, frozen=True):
+    capacity: Count = 1_000_000
+
+
+class Cors(Section, frozen=True):
+    origins: tuple[Text, ...] = ()
+
+
+class Log(Section, frozen=True):
+    requests: bool = True
+
+
+class Limits(Section, frozen=True):
+    handshake_seconds: Seconds = 10
+    head_seconds: Seconds = 10
+    head_bytes: Count = 32 * KIB
+    head_fields: Count = 100
+    idle_seconds: Seconds = 75
+    connect_seconds: Seconds = 5
+    first_byte_seconds: Seconds = 15 * 60  # a model may think for minutes before it answers
+    stall_seconds: Seconds = 5 * 60
+    drain_seconds: Seconds = 25  # inside the 30 s that most supervisors allow after SIGTERM
+    body_bytes: Count = 1024 * MIB
+    label_bytes: Count = MIB
+    label_depth: Annotated[int, Meta(ge=1, le=256)] = 64
+    connections: Count = 10_000
+    cached_tokens: Count = 20_000
+    stored_answer_bytes: Count = MIB
+    stored_answer_seconds: Seconds = 86400
+    stored_bytes: Count = 1024 * MIB
+    stored_keys: Count = 10_000_000

@@ -1,0 +1,3 @@
+from tollhouse.cli import main
+
+main(prog_name="tollhouse")

@@ -1,0 +1,40 @@
+"""The `tollhouse` command."""
+
+import importlib
+
+import click
+
+# Each is a module of tollhouse.commands that defines `command`.
+COMMANDS = (
+    "attest",
+    "call",
+    "demo",
+    "evidence",
+    "explore",
+    "ledger",
+    "manifest",
+    "mcp",
+    "receipt",
+    "serve",
+    "tools",
+    "wasm",
+)
+
+
+class LazyGroup(click.Group):
+    """Imports only the command that runs, which keeps the client and ledger out of `serve`."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"tollhouse.commands.{cmd_name}").command
+        return command
+
+
+@click.group(cls=LazyGroup)
+@click.version_option(package_name="tollhouse")
+def main() -> None:
+    """The front door of a confidential VM, for AI tools that charge by the call."""

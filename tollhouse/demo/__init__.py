@@ -1,0 +1,1 @@
+"""A whole deployment on loopback, with no Docker and no TEE."""

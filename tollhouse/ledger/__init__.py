@@ -1,0 +1,1 @@
+"""Settlement: pulls fees from managers and turns them into credit."""
