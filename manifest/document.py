@@ -1,0 +1,207 @@
+"""Turns a manifest's JSON into the rules that are enforced."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from tollhouse.manifest.errors import ManifestError, quoted
+from tollhouse.manifest.fields import Fields
+from tollhouse.manifest.model import Configure, Manifest, Tool
+from tollhouse.manifest.patterns import Pattern, endpoint_pattern
+from tollhouse.manifest.routes import BadPath
+from tollhouse.manifest.rules import ACCESS_RULES, read_access, read_price
+from tollhouse.manifest.surfaces import METHODS, read_surfaces
+
+MAX_NAME = 256  # a tool's name goes into every fee
+MAX_ENDPOINT_SEGMENTS = 32
+
+_EXTENSION = "x-privasys"
+_NEVER_PRICED = (".well-known", "__privasys")
+# Parameters as other routers write them. Taken literally, these would match no real request.
+_FOREIGN_PARAMETER = re.compile(r"^:|[{}<>*]|^\[.*\]$")
+
+
+@dataclass(frozen=True, slots=True)
+class _Entry:
+    """A tool as declared, before we look at the others on its route."""
+
+    tool: Tool
+    pattern: Pattern | None
+    rules: Fields
+
+
+def read_document(document: object, static_prefixes: Iterable[str] = ()) -> Manifest:
+    top = Fields(document)
+    ignored = top.misspelt(("tools", "configure", "config_api", "surfaces", _EXTENSION))
+    options = top.child(_EXTENSION)
+    ignored += options.misspelt(("undeclared",))
+    ignored += _misplaced(top, "a tool's") + _misplaced(options, "a tool's")
+    if options.text("undeclared") not in ("", "allow", "deny"):
+        options.refuse("undeclared", '"allow" or "deny"')
+
+    listed = top.get("tools", list) or []
+    entries = [_read_tool(index, entry, ignored) for index, entry in enumerate(listed)]
+    configure = _read_configure(top, entries, ignored)
+    entries = [_without_uncollectable_price(entry, configure, ignored) for entry in entries]
+    tools = _share_routes(entries)
+
+    closed = [
+        (endpoint_pattern(tool.endpoint), f"the tool {quoted(tool.name)}")
+        for tool in tools
+        if tool.price or tool.access
+    ]
+    if configure:
+        closed.append((endpoint_pattern(configure.path), "the configure route"))
+    section = top.child("configure")
+    status = [_path(section, key) for key in ("readiness_path", "status_path") if section.text(key)]
+    return Manifest(
+        tools=tools,
+        configure=configure,
+        surfaces=read_surfaces(top.child("surfaces"), static_prefixes, closed),
+        deny_undeclared=options.text("undeclared") == "deny",
+        ignored=tuple(ignored),
+        status_paths=tuple(status),
+    )
+
+
+def _misplaced(fields: Fields, whose: str) -> list[str]:
+    return [
+        fields.about(key, f"is ignored here; it belongs in {whose} `{_EXTENSION}`")
+        for key in ("price", "credits", "auth")
+        if key in fields.members
+    ]
+
+
+def _read_tool(index: int, entry: object, ignored: list[str]) -> _Entry:
+    unnamed = Fields(entry, path=f"tools[{index}]")
+    name = unnamed.text("name")
+    if not (0 < len(name) <= MAX_NAME and name.isprintable()):
+        unnamed.refuse("name", f"1 to {MAX_NAME} printable characters")
+    fields = Fields(entry, f"tool {quoted(name)}: ")
+    rules = fields.child(_EXTENSION)
+    ignored += fields.misspelt(("endpoint", "role", _EXTENSION))
+    ignored += rules.misspelt(("price", "auth")) + _misplaced(fields, "the tool's")
+    if "credits" in rules.members:
+        ignored.append(rules.about("credits", "is ignored here; it belongs in `price`"))
+    schema = fields.child("inputSchema")
+    ignored += _misplaced(schema.child(_EXTENSION), "the tool's own")
+    try:
+        access = read_access(rules.text("auth"))
+    except ValueError:
+        rules.refuse("auth", ACCESS_RULES)
+
+    endpoint = fields.text("endpoint")
+    pattern = _pattern(endpoint)
+    if access:
+        _path(fields, "endpoint")
+    tool = Tool(
+        name=name,
+        endpoint="" if pattern is None else "/" + endpoint.removeprefix("/"),
+        method=_method(fields),
+        description=fields.text("description"),
+        input_schema=fields.get("inputSchema", dict),
+        role=fields.text("role"),
+        price=read_price(rules.child("price"), ignored),
+        access=access,
+        title=fields.text("title"),
+    )
+    return _Entry(tool, pattern, rules)
+
+
+def _pattern(endpoint: str) -> Pattern | None:
+    """None if no request's path could be this endpoint."""
+    if not endpoint or re.search(r"[?#\s]|://", endpoint):
+        return None
+    try:
+        pattern = endpoint_pattern(endpoint)
+    except BadPath:
+        return None
+    return pattern if len(pattern) <= MAX_ENDPOINT_SEGMENTS else None
+
+
+def _has_foreign_parameter(pattern: Pattern) -> bool:
+    return any(_FOREIGN_PARAMETER.search(segment) for segment in pattern if segment)
+
+
+def _path(fields: Fields, key: str) -> str:
+    """A path that guards something, and so must be one that we can match."""
+    path = fields.text(key)
+    pattern = _pattern(path)
+    if not (path.startswith("/") and pattern) or _has_foreign_parameter(pattern):
+        fields.refuse(key, 'a path below the root, such as "/items" or "/items/{id}"')
+    return path
+
+
+def _method(fields: Fields) -> str | None:
+    method = fields.text("method").upper()
+    if method and method not in METHODS:
+        fields.refuse("method", f"one of {', '.join(METHODS)}")
+    return method or None
+
+
+def _read_configure(top: Fields, entries: list[_Entry], ignored: list[str]) -> Configure | None:
+    """From `configure`, or else one of the older forms: `config_api` or a `role: "config"` tool."""
+    found = []
+    for key, path_key in (("configure", "endpoint"), ("config_api", "path")):
+        section = top.child(key)
+        if section.members:
+            ignored += section.misspelt((path_key, "method", "optional", "readiness_path"))
+            ignored += _misplaced(section.child(_EXTENSION), "a tool's")
+            optional = bool(section.get("optional", bool) or section.text("readiness_path"))
+            found.append(Configure(_method(section) or "POST", _path(section, path_key), optional))
+    if len({endpoint_pattern(configure.path) for configure in found}) > 1:
+        raise ManifestError("`configure` and `config_api` name different routes; keep one")
+    if found:
+        return found[0]
+    for entry in entries:
+        if entry.tool.role == "config":
+            fields = Fields({"endpoint": entry.tool.endpoint}, entry.rules.owner)
+            return Configure(entry.tool.method or "POST", _path(fields, "endpoint"))
+    return None
+
+
+def _without_uncollectable_price(
+    entry: _Entry, configure: Configure | None, ignored: list[str]
+) -> _Entry:
+    tool, pattern = entry.tool, entry.pattern
+    if not tool.price:
+        return entry
+    if pattern is None:
+        reason = 'its `endpoint` is not a path such as "/browse"'
+    elif _has_foreign_parameter(pattern):
+        reason = "a parameter in its `endpoint` must be a whole segment, written {name}"
+    elif len(pattern) > 1 and pattern[0] in _NEVER_PRICED:
+        reason = f"routes under /{pattern[0]}/ are always free"
+    elif tool.role == "config" or (configure and pattern == endpoint_pattern(configure.path)):
+        reason = "configuring an app is always free"
+    else:
+        return entry
+    ignored.append(entry.rules.about("price", f"is not charged: {reason}"))
+    return replace(entry, tool=replace(tool, price=None))
+
+
+def _share_routes(entries: list[_Entry]) -> tuple[Tool, ...]:
+    """A rule covers its route for every method, so tools on one route get the same rules."""
+    pricing = _declarers(entries, "price", "price")
+    guarding = _declarers(entries, "auth", "access")
+    tools = []
+    for entry in entries:
+        tool = entry.tool
+        if (priced := pricing.get(entry.pattern)) and priced.price != tool.price:
+            tool = replace(tool, price=priced.price, shares_price=True)
+        if guarded := guarding.get(entry.pattern):
+            tool = replace(tool, access=guarded.access)
+        tools.append(tool)
+    return tuple(tools)
+
+
+def _declarers(entries: list[_Entry], key: str, attribute: str) -> dict[Pattern | None, Tool]:
+    """For each route, the first tool that states the rule `key`. Any other must agree with it."""
+    first: dict[Pattern | None, Tool] = {}
+    for entry in entries:
+        if entry.pattern is not None and entry.rules.members.get(key) is not None:
+            other = first.setdefault(entry.pattern, entry.tool)
+            if getattr(other, attribute) != getattr(entry.tool, attribute):
+                complaint = f"differs from that of {quoted(other.name)}, which has the same route"
+                raise ManifestError(entry.rules.about(key, complaint))
+    return first

@@ -1,0 +1,11 @@
+"""Credits as people read them."""
+
+CREDITS_PER_POUND = 1_000_000
+MAX_CREDITS = 2**53 - 1  # the most that every JSON parser reads exactly
+
+
+def pounds(credits: int) -> str:
+    """Exact, with at least two decimals: 5000 is £0.005."""
+    whole, fraction = divmod(abs(credits), CREDITS_PER_POUND)
+    decimals = f"{fraction:06d}".rstrip("0").ljust(2, "0")
+    return f"{'-' if credits < 0 else ''}£{whole:,}.{decimals}"
