@@ -12,7 +12,7 @@ from msgspec import Meta, field
 from msgspec.structs import replace
 
 from tollhouse.proxy.loads import Load, LoadError, load_from_config
-from tollhouse.proxy.settings import Auth, Cors, Fees, Limits, Log, Section, Text, Tls
+from tollhouse.proxy.settings import Auth, Containers, Cors, Fees, Limits, Log, Section, Text, Tls
 
 
 class ConfigError(Exception):
@@ -33,6 +33,7 @@ class Config(Section, frozen=True):
     fees: Fees = Fees()
     cors: Cors = Cors()
     log: Log = Log()
+    containers: Containers = Containers()
     limits: Limits = Limits()
     apps: tuple[Load, ...] = ()
 

@@ -1,5 +1,6 @@
 """The sections of the config file, with their defaults."""
 
+from ipaddress import IPv4Network
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -39,6 +40,21 @@ class Cors(Section, frozen=True):
 
 class Log(Section, frozen=True):
     requests: bool = True
+
+
+class Containers(Section, frozen=True):
+    subnet: Text = "10.207.0.0/16"  # app networks are cut from it; the listener refuses it all
+    manager_port: Annotated[int, Meta(ge=1, le=65535)] = 9443  # for an app's own two routes
+    firewall: bool = True
+    start_seconds: Seconds = 300
+    stop_seconds: Annotated[int, Meta(ge=0, le=3600)] = 10
+    engine_seconds: Seconds = 60
+    pull_stall_seconds: Seconds = 300
+    processes: Count = 4096
+
+    def __post_init__(self) -> None:
+        if IPv4Network(self.subnet).prefixlen > 26:
+            raise ValueError("`subnet` must be a /26 or larger")
 
 
 class Limits(Section, frozen=True):
