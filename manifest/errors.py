@@ -13,3 +13,8 @@ def quoted(value: object) -> str:
     """`value` as short JSON, which is safe in a terminal or a log."""
     text = json.dumps(value, default=repr)
     return text if len(text) <= QUOTED_CHARACTERS else text[:QUOTED_CHARACTERS] + "..."
+
+
+def member_path(parent: str, key: str) -> str:
+    name = quoted(key).strip('"')
+    return f"{parent}.{name}" if parent else name

@@ -7,7 +7,7 @@ from decimal import Decimal
 from difflib import get_close_matches
 from typing import Any, NoReturn, TypeVar
 
-from tollhouse.manifest.errors import ManifestError, quoted
+from tollhouse.manifest.errors import ManifestError, member_path, quoted
 
 T = TypeVar("T")
 
@@ -95,7 +95,7 @@ class Fields:
         self.members: dict[str, Any] = members
 
     def about(self, key: str, complaint: str) -> str:
-        return f"{self.owner}`{self._path_of(key)}` {complaint}"
+        return f"{self.owner}`{member_path(self.path, key)}` {complaint}"
 
     def refuse(self, key: str, wanted: str) -> NoReturn:
         found = f"not {quoted(self.members[key])}" if key in self.members else "and is missing"
@@ -121,7 +121,7 @@ class Fields:
 
     def child(self, key: str) -> "Fields":
         """Empty if the member is absent or null."""
-        return Fields(self.get(key, dict) or {}, self.owner, self._path_of(key))
+        return Fields(self.get(key, dict) or {}, self.owner, member_path(self.path, key))
 
     def only(self, known: Collection[str]) -> None:
         for key in self.members:
@@ -139,7 +139,3 @@ class Fields:
             if close := get_close_matches(key.lower()[:40], known, n=1, cutoff=0.75):
                 remarks.append(self.about(key, f"is ignored; did you mean `{close[0]}`?"))
         return remarks
-
-    def _path_of(self, key: str) -> str:
-        name = quoted(key).strip('"')
-        return f"{self.path}.{name}" if self.path else name

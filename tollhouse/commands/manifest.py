@@ -1,0 +1,153 @@
+"""`tollhouse manifest`: what an author needs in order to know what an image will charge."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from importlib.resources import files
+from pathlib import Path
+
+import click
+
+from tollhouse.manifest.errors import ManifestError
+from tollhouse.manifest.files import read_manifest_file
+from tollhouse.manifest.label import LABEL, decode_label, encode_label, read_labels
+from tollhouse.manifest.lint import advice, differences, problems
+from tollhouse.manifest.model import Manifest, Tool
+from tollhouse.manifest.money import pounds
+from tollhouse.manifest.oci import layout_digests, read_layout
+from tollhouse.manifest.served import tool_document
+
+FILE = click.Path(path_type=Path)
+
+
+@contextmanager
+def reported() -> Iterator[None]:
+    try:
+        yield
+    except ManifestError as error:
+        raise click.ClickException(str(error)) from None
+
+
+@click.group("manifest")
+def command() -> None:
+    """Check an app's manifest, and turn it into an image label."""
+
+
+@command.command()
+@click.argument("file", type=FILE)
+def label(file: Path) -> None:
+    """Print FILE as the value of the label org.privasys.manifest."""
+    with reported():
+        document, manifest = read_manifest_file(file)
+    for problem in problems(manifest):
+        click.echo(f"Warning: {file}: {problem}", err=True)
+    click.echo(encode_label(document))
+
+
+@command.command()
+@click.argument("file", type=FILE)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+def lint(file: Path, as_json: bool) -> None:
+    """Show what each tool in FILE will charge, and whom it admits.
+
+    Fails if FILE would not load, or if a price or rule in it would not be enforced.
+    """
+    with reported():
+        _, manifest = read_manifest_file(file)
+    found, hints = problems(manifest), list(advice(manifest))
+    if as_json:
+        tools = [tool_document(tool) for tool in manifest.tools]
+        click.echo(json.dumps({"tools": tools, "problems": found, "advice": hints}))
+    else:
+        print_tools(manifest)
+        for hint in hints:
+            click.echo(f"Advice: {hint}", err=True)
+        for problem in found:
+            click.echo(f"Error: {file}: {problem}", err=True)
+    if found:
+        raise SystemExit(1)
+
+
+def print_tools(manifest: Manifest) -> None:
+    rows = [("TOOL", "ENDPOINT", "PRICE", "ACCESS")]
+    rows += [
+        (
+            tool.name,
+            tool.endpoint or "-",
+            _price(tool),
+            tool.access.rule if tool.access else "public",
+        )
+        for tool in manifest.tools
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    if configure := manifest.configure:
+        wait = "it is optional" if configure.optional else "the app waits for it"
+        click.echo(f"\nOnly the owner may {configure.method} {configure.path}, and {wait}.")
+
+
+def _price(tool: Tool) -> str:
+    if not tool.price:
+        return "free"
+    exempt = ", free for wallets" if tool.price.free_for_wallet else ""
+    return f"{tool.price.credits} credits ({pounds(tool.price.credits)}){exempt}"
+
+
+@command.command()
+@click.argument("file", type=FILE)
+@click.argument("image")
+def check(file: Path, image: str) -> None:
+    """Fail unless IMAGE carries FILE as its label.
+
+    IMAGE is a name that Docker knows or can pull, or an OCI layout: FOLDER or FOLDER@sha256:DIGEST.
+    """
+    with reported():
+        document, _ = read_manifest_file(file)
+        labels = _layout_labels(image) if _is_layout(image) else _engine_labels(image)
+        if LABEL not in labels:
+            raise ManifestError(f"{image} has no label {LABEL}, so all its tools would be free")
+        read_labels(labels)
+    found = list(differences(document, decode_label(labels[LABEL])))
+    for difference in found:
+        click.echo(difference)
+    if found:
+        raise click.ClickException(f"{file} and the label of {image} differ")
+    click.echo(f"{image} carries {file}")
+
+
+def _is_layout(image: str) -> bool:
+    """A source folder often has the name of the image that is built from it."""
+    folder = image.partition("@sha256:")[0]
+    return folder.startswith((".", "/")) or Path(folder, "oci-layout").is_file()
+
+
+def _layout_labels(image: str) -> Mapping[str, str]:
+    folder, _, hex_digest = image.partition("@sha256:")
+    digests = [f"sha256:{hex_digest}"] if hex_digest else layout_digests(Path(folder))
+    if len(digests) != 1:
+        raise ManifestError(f"{folder} lists {len(digests)} images; name one as FOLDER@sha256:…")
+    return read_layout(Path(folder), digests[0])
+
+
+def _engine_labels(image: str) -> Mapping[str, str]:
+    import docker  # slow to import, and only this command needs it
+    from docker.errors import APIError, DockerException, ImageNotFound
+
+    try:
+        with closing(docker.from_env()) as engine:
+            try:
+                return engine.images.get(image).labels
+            except ImageNotFound:
+                click.echo(f"Pulling {image}", err=True)
+                return engine.images.pull(image).labels
+    except APIError as error:
+        raise ManifestError(f"cannot get {image}: {error.explanation}") from None
+    except (DockerException, OSError) as error:
+        raise ManifestError(f"cannot ask Docker about {image}: {error}") from None
+
+
+@command.command()
+def schema() -> None:
+    """Print the manifest's JSON Schema, for editors."""
+    click.echo(files("tollhouse.manifest").joinpath("schema.json").read_bytes(), nl=False)
