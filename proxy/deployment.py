@@ -19,7 +19,7 @@ from tollhouse.proxy.runtimes.base import Instance, Launch, Package, Runtime
 from tollhouse.proxy.self_routes import SelfRoutes
 from tollhouse.proxy.settings import Limits
 
-_UNCHECKED = HealthCheck(interval_seconds=2)  # how often we ask whether such an app still runs
+_UNCHECKED = HealthCheck(interval_seconds=1)  # an app with no check need only accept connections
 
 
 class NeverHealthy(LoadError):
@@ -148,28 +148,27 @@ class Deployment:
 
     async def watch(self) -> str:
         """Keeps `health` current, and returns how the app ended. Raises NeverHealthy."""
-        instance, check = self.instance, self.load.health_check
+        instance, check = self.instance, self.load.health_check or _UNCHECKED
         failures = 0
         ever_healthy = self.health == "healthy"
         while instance and not self.down:
-            if check and not self.paused and await instance.responds(health=True):
+            if not self.paused and await instance.responds(health=True):
                 failures, ever_healthy = 0, True
-                self._note("healthy")
+                self._note("healthy" if self.load.health_check else "running")
             elif how := await instance.ended():
                 return how
-            elif check and not self.paused:
+            elif not self.paused:
                 failures += 1
                 if failures >= check.retries:
                     self._note("unhealthy")
                 limit = self._readiness_limit()
                 if limit and not ever_healthy and self._age() > limit:
                     raise NeverHealthy(f"the app did not pass its health check within {limit:g} s")
-            await asyncio.sleep((check or _UNCHECKED).interval_seconds)
+            await asyncio.sleep(check.interval_seconds)
         return "was stopped"
 
     async def pause(self, paused: bool) -> None:
         if self.instance and not self.down:
-            self.paused = self.paused or paused
             await self.instance.pause(paused)
             self.paused = paused
 

@@ -81,7 +81,7 @@ class Launcher:
 
     async def _loaded(self, slot: Slot) -> None:
         await slot.settled.wait()
-        if not slot.serving:
+        if slot.first_error:
             raise LoadError(f'app "{slot.name}": {slot.first_error}')
 
     def _check_hostname(self, load: Load) -> None:

@@ -7,8 +7,8 @@ one task at a time replaces `serving`: a load cancels the keeper before it swaps
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 
 from tollhouse.manifest.errors import ManifestError
@@ -160,8 +160,7 @@ class Slot:
         loads, self.requested = list(self._loads), None
         for task in loads:
             task.cancel()
-        async with self._turn:
-            await cancel([self._keeper])
+        async with self._turn, self._keeper_relieved():
             await self._forget()
         log("app_unloaded", app=self.name)
 
@@ -181,11 +180,17 @@ class Slot:
         async with self._turn:
             with attempt.noting_failure():
                 new = await self._prepare(attempt)
-                await cancel([self._keeper])
-                try:
+                async with self._keeper_relieved():
                     await self._swap(new, requested=attempt)
-                finally:
-                    self._keeper = asyncio.create_task(self._keep())
+
+    @asynccontextmanager
+    async def _keeper_relieved(self) -> AsyncIterator[None]:
+        try:
+            await finish(cancel([self._keeper]))
+            yield
+        finally:
+            self.settled.set()
+            self._keeper = asyncio.create_task(self._keep())
 
     async def _keep(self) -> None:
         backoff = 0.0
