@@ -12,7 +12,18 @@ from msgspec import Meta, field
 from msgspec.structs import replace
 
 from tollhouse.proxy.loads import Load, LoadError, load_from_config
-from tollhouse.proxy.settings import Auth, Containers, Cors, Fees, Limits, Log, Section, Text, Tls
+from tollhouse.proxy.settings import (
+    Attestation,
+    Auth,
+    Containers,
+    Cors,
+    Fees,
+    Limits,
+    Log,
+    Section,
+    Text,
+    Tls,
+)
 
 
 class ConfigError(Exception):
@@ -29,6 +40,7 @@ class Config(Section, frozen=True):
     state_dir: Text = "state"
     tee: Literal["auto", "tdx", "sev-snp", "simulated"] = "auto"
     workers: Annotated[int, Meta(ge=1, le=256)] = field(default_factory=default_workers)
+    attestation: Attestation = Attestation()
     tls: Tls = Tls()
     fees: Fees = Fees()
     cors: Cors = Cors()
@@ -72,8 +84,10 @@ def _checked(document: dict[str, Any], folder: Path) -> Config:
         raise ConfigError("[tls] needs both `ca_cert` and `ca_key`, or neither")
     if tls.ca_cert and tls.ca_key:
         tls = replace(tls, ca_cert=str(folder / tls.ca_cert), ca_key=str(folder / tls.ca_key))
+    collateral = tuple(p if "://" in p else str(folder / p) for p in config.attestation.collateral)
     config = replace(
         config,
+        attestation=replace(config.attestation, collateral=collateral),
         tls=tls,
         state_dir=str(folder / config.state_dir),
         apps=tuple(load_from_config(entry, folder) for entry in entries),

@@ -23,6 +23,12 @@ class Tls(Section, frozen=True):
     leaf_seconds: Annotated[float, Meta(ge=2, le=86400)] = 86400
 
 
+class Attestation(Section, frozen=True):
+    collateral: tuple[Text, ...] = ()  # files, or the URL of one service
+    report_dir: Text = "/sys/kernel/config/tsm/report"
+    simulated_quote_seconds: Annotated[float, Meta(ge=0, le=60)] = 0
+
+
 class Auth(Section, frozen=True):
     issuer: Text
     audience: Text = "privasys-platform"
