@@ -8,14 +8,16 @@ import msgspec
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from tollhouse.attestation.encoding import from_b64u
+from tollhouse.attestation.errors import TollhouseError
 
 # A receipt is a compact JWS. The signed header names this type, so nothing else that the leaf
 # key signs (TLS handshakes, sealed-session offers) can pass for a receipt, nor the reverse.
 RECEIPT_TYPE = "tollhouse-receipt-v1"
+_YEAR_9000 = 221_845_392_000
 _HASH_FIELDS = ("manifest_hash", "request_hash", "response_hash")
 
 
-class ReceiptError(Exception):
+class ReceiptError(TollhouseError):
     """The receipt or its bundle is malformed, altered or not signed by the attested key."""
 
 
@@ -69,6 +71,9 @@ def read_receipt(compact: str, key: ec.EllipticCurvePublicKey) -> Receipt:
     try:
         fields = msgspec.json.decode(signed["payload"], type=dict)
         hashes = {name: bytes.fromhex(fields[name]) for name in _HASH_FIELDS}
-        return msgspec.convert(fields | hashes, Receipt)
+        receipt = msgspec.convert(fields | hashes, Receipt)
     except (msgspec.DecodeError, KeyError, TypeError, ValueError) as error:
         raise ReceiptError(f"the receipt is malformed: {error}") from error
+    if not 0 <= receipt.time < _YEAR_9000:
+        raise ReceiptError("the receipt's time is out of range")
+    return receipt

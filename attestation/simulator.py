@@ -22,9 +22,9 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from tollhouse.attestation import certificates
 from tollhouse.attestation.encoding import sha256
+from tollhouse.attestation.layouts import SGX_EXTENSION, TDX_TEE_TYPE
 
 INTEL_QE_VENDOR = bytes.fromhex("939a7233f79c4ca9940a0db3957f0607")
-SGX_EXTENSION = "1.2.840.113741.1.13.1"
 SEPT_VE_DISABLE = 1 << 28  # the TD attribute that verifiers require; bit 0 would be debug
 
 COLLATERAL_LIFETIME = timedelta(days=30)  # as Intel's
@@ -50,7 +50,8 @@ class Simulator:
     tee = "tdx"
     simulated = True
 
-    def __init__(self, *, attributes: int = SEPT_VE_DISABLE) -> None:
+    def __init__(self, *, quote_seconds: float = 0, attributes: int = SEPT_VE_DISABLE) -> None:
+        self._quote_seconds = quote_seconds
         now = datetime.now(UTC)
         self._valid = (now - _BACKDATING, now + timedelta(days=3650))
         root_key = certificates.new_key()
@@ -68,6 +69,7 @@ class Simulator:
         return self._root.certificate
 
     def quote(self, report_data: bytes) -> bytes:
+        time.sleep(self._quote_seconds)
         signed = self._head + report_data
         signature_data = _raw_signature(self._attestation_key, signed) + self._certification
         return signed + struct.pack("<I", len(signature_data)) + signature_data
@@ -130,7 +132,7 @@ class Simulator:
 
 def _header_and_body(attributes: int) -> bytes:
     """A version 4 quote, up to its report_data."""
-    header = struct.pack("<HHI4x16s20x", 4, 2, 0x81, INTEL_QE_VENDOR)  # ECDSA P-256, TDX
+    header = struct.pack("<HHI4x16s20x", 4, 2, TDX_TEE_TYPE, INTEL_QE_VENDOR)  # 2: ECDSA P-256
     return header + struct.pack(
         "<16s104xQQ48s144x48s48s48s48x",
         bytes([_SVN]),

@@ -1,0 +1,148 @@
+"""A receipt with all that is needed to check it offline, years later.
+
+A bundle holds the leaf's key but not the leaf. Whoever has the CA's key can issue another leaf
+for that key, saying anything, so only the evidence and the key's own signature count here.
+"""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import msgspec
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import load_der_public_key
+from msgspec import Struct
+
+from tollhouse.attestation import binding, checks, layouts
+from tollhouse.attestation.collateral import issued_at
+from tollhouse.attestation.encoding import sha256
+from tollhouse.attestation.policy import read_text
+from tollhouse.attestation.receipts import (
+    Receipt,
+    ReceiptError,
+    read_receipt,
+    request_hasher,
+    response_hasher,
+)
+from tollhouse.attestation.verify import Claims, Report, Trust, conclude, examine
+
+VERSION = 1
+MOST_BYTES = 128 * 1024 * 1024
+# A replayed answer's receipt is up to a day older than the connection that brought it.
+REPLAY_SECONDS = 25 * 3600
+
+
+class Session(Struct, frozen=True, forbid_unknown_fields=True):
+    """How evidence was bound to a key. The exporter value opens nothing of the TLS session."""
+
+    key: bytes  # DER SubjectPublicKeyInfo
+    context: bytes
+    exported: bytes
+    proof: tuple[bytes, ...] | None  # None: the evidence was not batched
+
+    @property
+    def mode(self) -> Literal["challenge", "batched"]:
+        return "challenge" if self.proof is None else "batched"
+
+    def report_data(self) -> bytes:
+        value = binding.challenge_data(sha256(self.key), self.context, self.exported)
+        return value if self.proof is None else binding.proven_data(value, self.proof)
+
+
+class Exchange(Struct, frozen=True, forbid_unknown_fields=True):
+    method: str
+    target: str
+    request_body: bytes
+    status: int
+    response_body: bytes
+
+
+class Bundle(Struct, frozen=True, forbid_unknown_fields=True):
+    receipt: str
+    session: Session
+    evidence: bytes
+    collateral: bytes | None
+    manifest: bytes
+    exchange: Exchange | None  # None: too large to keep, or withheld; the receipt has its hashes
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Only its owner may read the file, since it holds the request and the answer."""
+        with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(self.to_json())
+
+    def to_json(self) -> bytes:
+        document = {"version": VERSION, **msgspec.structs.asdict(self), "sha256": self._checksum()}
+        return msgspec.json.format(msgspec.json.encode(document)) + b"\n"
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        try:
+            document = msgspec.json.decode(read_text(Path(path), MOST_BYTES), type=dict[str, Any])
+            if (version := document.pop("version", None)) != VERSION:
+                raise ReceiptError(
+                    f"{path}: its version is {version}; this program reads {VERSION}"
+                )
+            checksum = document.pop("sha256", None)
+            bundle = msgspec.convert(document, cls)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise ReceiptError(f"{path}: not a receipt bundle: {error}") from error
+        # Signatures guard all that matters. This also catches damage to bytes that none covers,
+        # such as a quote's padding.
+        if checksum != bundle._checksum():
+            raise ReceiptError(f"{path}: the bundle was altered or damaged")
+        return bundle
+
+    def _checksum(self) -> str:
+        return sha256(msgspec.json.encode(self)).hex()
+
+
+@dataclass(frozen=True, slots=True)
+class Proven:
+    receipt: Receipt
+    report: Report
+
+
+def prove(bundle: Bundle, trust: Trust) -> Proven:
+    """Checks a bundle as of the time of the call. Raises ReceiptError or VerificationError."""
+    receipt = read_receipt(bundle.receipt, _public_key(bundle.session.key))
+    if bundle.exchange is not None:
+        _check_exchange(bundle.exchange, receipt)
+    found = examine(bundle.evidence, bundle.collateral, _time_of(bundle, receipt))
+    bound = checks.binding(found, bundle.session.report_data(), "the key that signed the receipt")
+    claims = Claims(receipt.profile, receipt.image_digest, receipt.manifest_hash)
+    return Proven(
+        receipt, conclude(found, claims, bundle.manifest, trust, [bound], bundle.session.mode)
+    )
+
+
+def _public_key(der: bytes) -> ec.EllipticCurvePublicKey:
+    try:
+        key = load_der_public_key(der)
+    except (ValueError, UnsupportedAlgorithm):
+        key = None
+    if not isinstance(key, ec.EllipticCurvePublicKey):
+        raise ReceiptError("the bundle's key is not an ECDSA public key")
+    return key
+
+
+def _check_exchange(exchange: Exchange, receipt: Receipt) -> None:
+    request = request_hasher(exchange.method, exchange.target)
+    request.update(exchange.request_body)
+    # A newline in the target would let bytes move between it and the body.
+    line = exchange.method + exchange.target
+    if request.digest() != receipt.request_hash or "\n" in line or " " in line:
+        raise ReceiptError("the request is not the one that the receipt is for")
+    response = response_hasher(exchange.status)
+    response.update(exchange.response_body)
+    if response.digest() != receipt.response_hash:
+        raise ReceiptError("the answer is not the one that the receipt is for")
+
+
+def _time_of(bundle: Bundle, receipt: Receipt) -> int:
+    """The call's time, or a little later if the collateral is: newer lists are no more lenient."""
+    if bundle.collateral is None:
+        return receipt.time
+    issued = int(issued_at(layouts.tee_of(bundle.evidence), bundle.collateral))
+    return max(receipt.time, min(issued, receipt.time + REPLAY_SECONDS))

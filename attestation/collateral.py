@@ -1,0 +1,276 @@
+"""Collateral: the vendor-signed certificates and lists against which evidence is checked.
+
+It needs no trusted path, since the verifier checks every signature and date in it.
+"""
+
+import http.client
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime
+from email.message import Message
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import unquote, urlencode
+
+import msgspec
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from tollhouse.attestation import certificates, layouts
+from tollhouse.attestation.errors import CollateralError
+
+MOST_BYTES = 1024 * 1024  # real collateral is under 20 KiB
+CACHE_SECONDS = 3600
+FETCH_SECONDS = 5
+
+T = TypeVar("T")
+
+
+class TdxCollateral(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The JSON form that dcap-qvl writes: chains in PEM, lists and signatures in hex."""
+
+    pck_crl_issuer_chain: str
+    root_ca_crl: str
+    pck_crl: str
+    tcb_info_issuer_chain: str
+    tcb_info: str
+    tcb_info_signature: str
+    qe_identity_issuer_chain: str
+    qe_identity: str
+    qe_identity_signature: str
+    development_root: str | None = None  # only from the simulator
+
+
+class SnpCollateral(msgspec.Struct, frozen=True):
+    certificates: str  # PEM: the VCEK, ASK and ARK, less any that come with the report
+    crls: tuple[str, ...] = ()  # DER, in hex
+
+    def read(self) -> tuple[list[x509.Certificate], list[x509.CertificateRevocationList]]:
+        text = self.certificates.encode()
+        try:
+            return (
+                x509.load_pem_x509_certificates(text) if text else [],
+                [x509.load_der_x509_crl(bytes.fromhex(crl)) for crl in self.crls],
+            )
+        except (ValueError, x509.InvalidVersion) as error:
+            raise CollateralError("the SEV-SNP collateral is damaged") from error
+
+
+class _Statement(msgspec.Struct):
+    issued: datetime = msgspec.field(name="issueDate")
+    fmspc: str = ""
+
+
+def decode(document: bytes | str, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(document, type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise CollateralError(f"the collateral cannot be read: {error}") from error
+
+
+def issued_at(tee: str, document: bytes) -> float:
+    """The first moment at which all of this collateral had been issued."""
+    if tee == "tdx":
+        tdx = decode(document, TdxCollateral)
+        dates = [decode(text, _Statement).issued for text in (tdx.tcb_info, tdx.qe_identity)]
+    else:
+        found, crls = decode(document, SnpCollateral).read()
+        dates = [each.not_valid_before_utc for each in found] + [c.last_update_utc for c in crls]
+    return max((date.timestamp() for date in dates), default=0)
+
+
+class CollateralSource:
+    """Files, which are read afresh each time, or a service, whose answers are cached."""
+
+    def __init__(self, places: Sequence[str | Path]) -> None:
+        urls = [str(place) for place in places if is_url(place)]
+        if urls and len(places) > 1:
+            raise CollateralError("collateral comes from files or from one service, not both")
+        self._url = urls[0].rstrip("/") if urls else None
+        self._files = [Path(place) for place in places]
+        self._cache: dict[str, tuple[float, bytes]] = {}
+
+    def for_evidence(self, evidence: bytes) -> bytes:
+        """Blocks. Returns the JSON document that the verifier takes."""
+        tdx = layouts.tee_of(evidence) == "tdx"
+        if self._url is None:
+            return _tdx_from_files(self._files, evidence) if tdx else _snp_from_files(self._files)
+        service = (_IntelService if tdx else _AmdService)(self._url, evidence)
+        expiry, document = self._cache.get(service.key, (0.0, b""))
+        if time.monotonic() >= expiry:
+            try:
+                document = msgspec.json.encode(service.fetch())
+            except CollateralError:
+                if not document:  # otherwise the last answer serves until its own dates run out
+                    raise
+            else:
+                self._cache[service.key] = (time.monotonic() + CACHE_SECONDS, document)
+        return document
+
+
+def is_url(place: str | Path) -> bool:
+    return isinstance(place, str) and place.startswith(("http://", "https://"))
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise CollateralError(f"{path}: {error.strerror}") from error
+    if len(data) > MOST_BYTES:
+        raise CollateralError(f"{path}: the file is larger than {MOST_BYTES} bytes")
+    return data
+
+
+def _tdx_from_files(files: Sequence[Path], quote: bytes) -> bytes:
+    wanted = layouts.fmspc(layouts.pck_chain(quote)[0])
+    fitting: list[tuple[datetime, TdxCollateral]] = []
+    for path in files:
+        data = read_file(path)
+        if b"tcb_info" not in data and _vendor_items(data):
+            continue  # such as Intel's root, which is pinned here already
+        try:
+            collateral = decode(data.decode("utf-8-sig"), TdxCollateral)
+            statement = decode(collateral.tcb_info, _Statement)
+        except (CollateralError, UnicodeDecodeError) as error:
+            raise CollateralError(f"{path}: not TDX collateral in JSON: {error}") from error
+        if statement.fmspc.upper() == wanted:
+            fitting.append((statement.issued, collateral))
+    if not fitting:
+        raise CollateralError(f"no collateral file is for this quote's platform, FMSPC {wanted}")
+    return msgspec.json.encode(max(fitting, key=lambda pair: pair[0].timestamp())[1])
+
+
+_Item = x509.Certificate | x509.CertificateRevocationList
+
+
+def _snp_from_files(files: Sequence[Path]) -> bytes:
+    items: list[_Item] = []
+    for path in files:
+        data = read_file(path)
+        found = _vendor_items(data)
+        if not found:
+            try:
+                relayed = decode(data.decode("utf-8-sig"), SnpCollateral).read()
+            except (CollateralError, UnicodeDecodeError) as error:
+                raise CollateralError(
+                    f"{path}: not a certificate, a CRL or SEV-SNP collateral in JSON"
+                ) from error
+            found = [*relayed[0], *relayed[1]]
+        items += found
+    return msgspec.json.encode(_snp_collateral(items))
+
+
+def _vendor_items(data: bytes) -> list[_Item]:
+    """Certificates and CRLs, in any of the forms in which the vendors serve them."""
+    items: list[_Item] = []
+    with suppress(ValueError, x509.InvalidVersion):
+        items += x509.load_pem_x509_certificates(data)
+    for load in (x509.load_der_x509_certificate, x509.load_der_x509_crl, x509.load_pem_x509_crl):
+        with suppress(ValueError, x509.InvalidVersion):
+            items.append(load(data))
+    return items
+
+
+def _snp_collateral(items: Sequence[_Item]) -> SnpCollateral:
+    found = [item for item in items if isinstance(item, x509.Certificate)]
+    crls = [item for item in items if not isinstance(item, x509.Certificate)]
+    return SnpCollateral(
+        certificates.pem(*found).decode(), tuple(c.public_bytes(Encoding.DER).hex() for c in crls)
+    )
+
+
+class _NotFound(CollateralError):
+    pass
+
+
+def _get(url: str) -> tuple[bytes, Message]:
+    try:
+        with urllib.request.urlopen(url, timeout=FETCH_SECONDS) as answer:
+            body: bytes = answer.read(MOST_BYTES + 1)
+    except urllib.error.HTTPError as error:
+        error.close()
+        kind = _NotFound if error.code == 404 else CollateralError
+        raise kind(f"{url} answered {error.code}") from error
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise CollateralError(f"{url}: {getattr(error, 'reason', error)}") from error
+    if len(body) > MOST_BYTES:
+        raise CollateralError(f"{url} answered with more than {MOST_BYTES} bytes")
+    return body, answer.headers
+
+
+class _IntelService:
+    """Version 4 of the API of Intel's PCS, which a PCCS also speaks."""
+
+    def __init__(self, url: str, quote: bytes) -> None:
+        chain = layouts.pck_chain(quote)
+        self._url = url
+        self._root = chain[-1]
+        self._fmspc = layouts.fmspc(chain[0])
+        self._ca = "processor" if "Processor" in chain[0].issuer.rfc4514_string() else "platform"
+        self.key = f"{self._fmspc} {self._ca}"
+
+    def fetch(self) -> TdxCollateral:
+        crl, headers = _get(f"{self._url}/sgx/certification/v4/pckcrl?ca={self._ca}&encoding=der")
+        return TdxCollateral(
+            unquote(headers.get("SGX-PCK-CRL-Issuer-Chain", "")),
+            self._root_crl(),
+            crl.hex(),
+            *self._statement(f"tcb?fmspc={self._fmspc}", "tcbInfo", "TCB-Info-Issuer-Chain"),
+            *self._statement("qe/identity", "enclaveIdentity", "SGX-Enclave-Identity-Issuer-Chain"),
+        )
+
+    def _statement(self, path: str, member: str, chain_header: str) -> tuple[str, str, str]:
+        body, headers = _get(f"{self._url}/tdx/certification/v4/{path}")
+        # The signature covers the member's exact bytes, so it is not parsed and written again.
+        members = decode(body, dict[str, msgspec.Raw])
+        if member not in members or "signature" not in members:
+            raise CollateralError(f"{self._url} gave no signed {member}")
+        return (
+            unquote(headers.get(chain_header, "")),
+            bytes(members[member]).decode(errors="replace"),
+            decode(bytes(members["signature"]), str),
+        )
+
+    def _root_crl(self) -> str:
+        try:
+            return _get(f"{self._url}/sgx/certification/v4/rootcacrl")[0].decode("latin-1")
+        except _NotFound:
+            # Only a PCCS has that path. The address in a root is followed only if it is Intel's.
+            if layouts.fingerprint(self._root) not in layouts.INTEL_ROOTS:
+                raise
+        points = self._root.extensions.get_extension_for_class(x509.CRLDistributionPoints).value
+        return _get(next(name.value for point in points for name in point.full_name or ()))[0].hex()
+
+
+class _AmdService:
+    """AMD's key distribution service, or a cache of it."""
+
+    _PARAMETERS = (
+        ("fmc", "fmcSPL"),
+        ("bootloader", "blSPL"),
+        ("tee", "teeSPL"),
+        ("snp", "snpSPL"),
+        ("microcode", "ucodeSPL"),
+    )
+
+    def __init__(self, url: str, evidence: bytes) -> None:
+        report = layouts.SnpReport(evidence)
+        issuers = " ".join(each.issuer.rfc4514_string() for each in report.certificates())
+        product = next((p for p in layouts.AMD_ROOTS.values() if p in issuers), report.product)
+        tcb = report.tcb(product)
+        query = urlencode({key: tcb[name] for name, key in self._PARAMETERS if name in tcb})
+        self._url = f"{url}/vcek/v1/{product}"
+        self.key = f"{report.chip_id(product).hex()}?{query}"
+
+    def fetch(self) -> SnpCollateral:
+        items: list[_Item] = []
+        for path in (self.key, "cert_chain", "crl"):
+            if not (found := _vendor_items(_get(f"{self._url}/{path}")[0])):
+                raise CollateralError(f"{self._url}/{path} gave no certificate or CRL")
+            items += found
+        return _snp_collateral(items)
