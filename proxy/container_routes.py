@@ -10,7 +10,7 @@ from tollhouse.manifest.errors import quoted
 from tollhouse.proxy.exchange import Refusal
 from tollhouse.proxy.gate import owner_role
 from tollhouse.proxy.loads import LoadError, load_from_request
-from tollhouse.proxy.management import ManagementCall, Response, Route, json_response
+from tollhouse.proxy.management import ManagementCall, Response, Route, json_response, read_json
 from tollhouse.proxy.self_routes import ACTIONS, outside_refusal
 from tollhouse.proxy.settings import KIB, MIB
 from tollhouse.proxy.slot import Slot
@@ -58,7 +58,7 @@ class ContainerRoutes:
 
     async def _load(self, call: ManagementCall) -> Response:
         try:
-            load = load_from_request(_decoded(call.body, dict[str, object]))
+            load = load_from_request(read_json(call.body, dict[str, object]))
         except LoadError as error:
             raise Refusal(400, "bad_load", str(error)) from error
         if not _permitted(call, lambda p: bool(p.digest) and load.image.endswith(f"@{p.digest}")):
@@ -82,7 +82,7 @@ class ContainerRoutes:
 
     async def _freeze(self, call: ManagementCall) -> Response:
         name = call.params["name"]
-        order = _decoded(call.body, _Freeze)
+        order = read_json(call.body, _Freeze)
         slot = self._slots.get(name)
         if not (slot and slot.wanted):
             raise Refusal(500, "not_loaded", f"container {quoted(name)} is not loaded")
@@ -131,13 +131,6 @@ async def _carry_out(work: Awaitable[T], code: str) -> T:
         return await finish(work)
     except LoadError as error:
         raise Refusal(500, code, str(error)) from error
-
-
-def _decoded(body: bytes, shape: type[T]) -> T:
-    try:
-        return msgspec.json.decode(body.decode("utf-8-sig"), type=shape)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise Refusal(400, "bad_json", f"invalid JSON: {error}".replace("`$.", "`")) from error
 
 
 def _permitted(call: ManagementCall, allows: Callable[[_Permit], bool]) -> bool:

@@ -5,6 +5,7 @@ import hashlib
 import secrets
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
 from tollhouse.attestation.leaf import Workload
 from tollhouse.manifest.model import Configure, Manifest
@@ -26,6 +27,7 @@ class NeverHealthy(LoadError):
     """The app missed the readiness deadline that its load set."""
 
 
+@dataclass(frozen=True, slots=True)
 class Nowhere:
     """The target of an app that is down. It has no address, so none can go stale."""
 

@@ -70,7 +70,8 @@ class LoadStore:
         loads = {entry.name: entry for entry in entries}
         for name, record in list(self.records.items()):
             entry = loads.get(name)
-            if entry and record.entry != fingerprint(entry):
+            before, record.entry = record.entry, fingerprint(entry) if entry else None
+            if entry and record.entry != before:
                 record.load, record.unloaded = None, False
             elif record.load:
                 loads[name] = record.load
