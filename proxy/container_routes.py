@@ -15,6 +15,7 @@ from tollhouse.proxy.self_routes import ACTIONS, outside_refusal
 from tollhouse.proxy.settings import KIB, MIB
 from tollhouse.proxy.slot import Slot
 from tollhouse.proxy.tasks import finish
+from tollhouse.proxy.wasm.uploads import Uploads, measured
 
 _CONTAINERS = "/api/v1/containers"
 _ONE = _CONTAINERS + "/{name}"
@@ -41,11 +42,16 @@ class _LogQuery(Struct):
 
 class ContainerRoutes:
     def __init__(
-        self, audience: str, slots: Mapping[str, Slot], make_slot: Callable[[str], Slot]
+        self,
+        audience: str,
+        slots: Mapping[str, Slot],
+        make_slot: Callable[[str], Slot],
+        uploads: Uploads,
     ) -> None:
         self._audience = audience
         self._slots = slots
         self._make_slot = make_slot
+        self._uploads = uploads
 
     def routes(self) -> list[Route]:
         return [
@@ -58,7 +64,8 @@ class ContainerRoutes:
 
     async def _load(self, call: ManagementCall) -> Response:
         try:
-            load = load_from_request(read_json(call.body, dict[str, object]))
+            document = read_json(call.body, dict[str, object])
+            load, component = await measured(load_from_request(document))
         except LoadError as error:
             raise Refusal(400, "bad_load", str(error)) from error
         if not _permitted(call, lambda p: bool(p.digest) and load.image.endswith(f"@{p.digest}")):
@@ -68,7 +75,8 @@ class ContainerRoutes:
         if slot and slot.status():
             _check_may_unload(call, load.name)
         try:
-            self._make_slot(load.name).request(load)
+            async with self._uploads.keeping(load, component):
+                self._make_slot(load.name).request(load)
         except LoadError as error:
             raise Refusal(503, "not_serving", str(error)) from error
         return json_response({"name": load.name, "image": load.image, "status": "loading"}, 202)
@@ -78,6 +86,7 @@ class ContainerRoutes:
         _check_may_unload(call, name)
         if slot := self._slots.get(name):
             await _carry_out(slot.unload(), "unload_failed")
+            await self._uploads.sweep()
         return json_response({"name": name, "status": "unloaded"})
 
     async def _freeze(self, call: ManagementCall) -> Response:

@@ -12,6 +12,7 @@ from tollhouse.proxy.loads import Load, LoadError
 from tollhouse.proxy.management import Route
 from tollhouse.proxy.runtimes.catalogue import Runtimes
 from tollhouse.proxy.slot import Slot, Surroundings
+from tollhouse.proxy.wasm.uploads import Uploads
 
 # How long the start waits for apps that were loaded through the API. After that they go on
 # loading behind a manager that serves, so a slow engine or registry holds up no other app.
@@ -25,6 +26,7 @@ class Launcher:
         self._entries = {load.name: fingerprint(load) for load in config.apps}
         self._slots: dict[str, Slot] = {}
         self._around: Surroundings | None = None
+        self._uploads = Uploads(Path(config.state_dir), self._standing_loads)
         self._publishing = asyncio.Lock()
         self._published: tuple[App, ...] | None = None
 
@@ -70,7 +72,9 @@ class Launcher:
             await slot.changed()
 
     def routes(self) -> list[Route]:
-        return ContainerRoutes(self._config.auth.audience, self._slots, self._slot).routes()
+        return ContainerRoutes(
+            self._config.auth.audience, self._slots, self._slot, self._uploads
+        ).routes()
 
     def _slot(self, name: str) -> Slot:
         if self._around is None:
@@ -78,6 +82,12 @@ class Launcher:
         if name not in self._slots:
             self._slots[name] = Slot(name, self._entries.get(name), self._around)
         return self._slots[name]
+
+    def _standing_loads(self) -> list[Load] | None:
+        slots = self._slots.values()
+        if self._published is None or any(slot.loading for slot in slots):
+            return None
+        return [slot.wanted for slot in slots if slot.wanted]
 
     async def _loaded(self, slot: Slot) -> None:
         await slot.settled.wait()

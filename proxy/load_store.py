@@ -105,7 +105,7 @@ class LoadStore:
             if content == self._written:
                 return
             try:
-                await asyncio.to_thread(self._write, content)
+                await asyncio.to_thread(write_durably, self._path, content)
             except OSError as error:
                 raise LoadError(f"cannot write {self._path}: {error.strerror}") from error
             self._written = content
@@ -134,16 +134,17 @@ class LoadStore:
                 f"{self._path} is damaged ({error}); restore it, or move it away and load again"
             ) from error
 
-    def _write(self, content: bytes) -> None:
-        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft = self._path.with_suffix(".new")
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self._path)
-        folder = os.open(self._path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+
+def write_durably(path: Path, content: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    draft = path.with_suffix(".new")
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)

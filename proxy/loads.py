@@ -23,6 +23,8 @@ _HOSTNAME = re.compile(rf"(?=.{{1,253}}$)({_HOST_LABEL}\.)*(?![0-9]+$){_HOST_LAB
 _APP_ID = re.compile(r"[0-9a-f]{32}")
 _REQUEST_TARGET = re.compile(r"/[!-~]*")
 _CONFIG_ONLY = ("layout", "upstream")
+_WASM_ONLY = ("max_fuel", "max_seconds", "max_concurrency")
+_IMAGE_ONLY = ("port", "config_api", "health_check", "command", "volumes", "registry_auth")
 
 S = TypeVar("S", bound=Section)
 
@@ -104,6 +106,11 @@ class Load(Section, frozen=True, omit_defaults=True):
     registry_auth: RegistryAuth | None = None
     layout: Text | None = None
     upstream: Text | None = None
+    # In place of `image` and `port`: a component's path or, in a request, its bytes in base64.
+    wasm: Text | None = None
+    max_fuel: Count | None = None
+    max_seconds: Annotated[float, Meta(ge=0.001, le=86400)] | None = None
+    max_concurrency: Annotated[int, Meta(ge=1, le=256)] | None = None
 
     @property
     def routed_hostname(self) -> str | None:
@@ -130,14 +137,16 @@ class Load(Section, frozen=True, omit_defaults=True):
 
     def check(self) -> None:
         """Raises LoadError for whatever is wrong that can be seen without the image."""
-        if not self.image:
-            raise LoadError("`image` is required")
+        if not (self.image or self.wasm):
+            raise LoadError("`image` is required, or `wasm`")
+        self._check_fields_apply()
         try:
-            split_reference(self.image)
+            if self.image:
+                split_reference(self.image)
             self.configure()
         except ManifestError as error:
             raise LoadError(str(error)) from error
-        if not 1 <= self.port <= 65535:
+        if not (self.wasm or 1 <= self.port <= 65535):
             raise LoadError("`port` is required, and must be from 1 to 65535")
         if self.app_id_hex is not None and not _APP_ID.fullmatch(self.app_id_hex):
             raise LoadError("`app_id` must be a UUID")
@@ -147,6 +156,14 @@ class Load(Section, frozen=True, omit_defaults=True):
             self.upstream_address()
         self.probe()
         self.parsed_volumes()
+
+    def _check_fields_apply(self) -> None:
+        kind = "a Wasm app" if self.wasm else "an image"
+        for name in (*_IMAGE_ONLY, *_CONFIG_ONLY) if self.wasm else _WASM_ONLY:
+            if getattr(self, name):
+                raise LoadError(f"`{name}` does not apply to {kind}")
+        if self.wasm and self.resources.vcpus:
+            raise LoadError(f"`resources.vcpus` does not apply to {kind}; use `max_concurrency`")
 
 
 def load_from_config(entry: object, folder: Path) -> Load:
@@ -158,6 +175,8 @@ def load_from_config(entry: object, folder: Path) -> Load:
         name = entry.get("name") if isinstance(entry, dict) else None
         where = f"app {quoted(name)}" if isinstance(name, str) else "[[apps]]"
         raise LoadError(f"{where}: {error}") from error
+    if load.wasm:
+        return replace(load, wasm=str(folder / load.wasm))
     return replace(load, layout=str(folder / load.layout)) if load.layout else load
 
 
@@ -168,6 +187,8 @@ def load_from_request(document: object) -> Load:
     for key, value in document.items():
         if value and key in _CONFIG_ONLY:
             raise LoadError(f"`{key}` can be set only in the config file")
+        if value and key in ("permissions", "docs") and document.get("wasm"):
+            raise LoadError(f"`{key}` is not measured: annotate the component itself")
         # Ignoring such a list would open the app to everyone whom it was meant to keep out.
         if value and key.endswith("callers"):
             raise LoadError(f"{quoted(key)} cannot be enforced: mutual RA-TLS is not supported")
@@ -204,6 +225,8 @@ def _load(fields: object) -> Load:
             "`name` must be 1 to 100 letters, digits, dots, hyphens or underscores, "
             "and start with a letter or digit"
         )
+    if load.wasm and load.hostname is None:
+        load = replace(load, hostname=load.name.lower())
     if load.hostname is not None and not _HOSTNAME.fullmatch(load.hostname):
         raise LoadError(
             "`hostname` must be a lower-case DNS name with no wildcard or port, "

@@ -74,6 +74,7 @@ class Limits(Section, frozen=True):
     stall_seconds: Seconds = 5 * 60
     drain_seconds: Seconds = 25  # inside the 30 s that most supervisors allow after SIGTERM
     body_bytes: Count = 1024 * MIB
+    wasm_body_bytes: Annotated[int, Meta(ge=1, le=64 * MIB)] = 8 * MIB  # it is held in memory
     label_bytes: Count = MIB
     label_depth: Annotated[int, Meta(ge=1, le=256)] = 64
     connections: Count = 10_000

@@ -91,6 +91,10 @@ class Slot:
         return record.frozen if record else None
 
     @property
+    def loading(self) -> bool:
+        return bool(self._loads)
+
+    @property
     def hostnames(self) -> set[str | None]:
         loads = (self.wanted, self.starting.load if self.starting else None)
         return {load.routed_hostname for load in loads if load}

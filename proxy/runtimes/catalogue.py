@@ -1,6 +1,7 @@
 """Chooses the runtime for a load, and imports each only when it is first needed."""
 
 import asyncio
+from pathlib import Path
 
 from tollhouse.proxy.config import Config
 from tollhouse.proxy.load_store import LoadStore
@@ -17,7 +18,9 @@ class Runtimes:
         self._opening = asyncio.Lock()
 
     async def for_load(self, load: Load) -> Runtime:
-        return await self.open("development" if load.upstream else "docker")
+        return await self.open(
+            "wasm" if load.wasm else "development" if load.upstream else "docker"
+        )
 
     async def open(self, kind: str) -> Runtime:
         async with self._opening:
@@ -39,4 +42,8 @@ class Runtimes:
             from tollhouse.proxy.runtimes.docker import DockerRuntime
 
             return DockerRuntime(self._config, self._store.manager_id, self._store.adoptable)
+        if kind == "wasm":
+            from tollhouse.proxy.runtimes.wasm import WasmRuntime
+
+            return WasmRuntime(Path(self._config.state_dir))
         raise LoadError(f'this Tollhouse has no "{kind}" runtime')

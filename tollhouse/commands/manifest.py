@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from tollhouse.manifest.model import Manifest, Tool
 from tollhouse.manifest.money import pounds
 from tollhouse.manifest.oci import layout_digests, read_layout
 from tollhouse.manifest.served import tool_document
+from tollhouse.manifest.wit import read_world
 
 FILE = click.Path(path_type=Path)
 
@@ -47,23 +49,29 @@ def label(file: Path) -> None:
 @command.command()
 @click.argument("file", type=FILE)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
-def lint(file: Path, as_json: bool) -> None:
+@click.option("--world", help="The world to read, if the WIT has several.")
+def lint(file: Path, as_json: bool, world: str | None) -> None:
     """Show what each tool in FILE will charge, and whom it admits.
 
+    FILE is a JSON manifest, a .wit file or a folder of them.
     Fails if FILE would not load, or if a price or rule in it would not be enforced.
     """
     with reported():
-        _, manifest = read_manifest_file(file)
-    found, hints = problems(manifest), list(advice(manifest))
+        if file.suffix == ".wit" or file.is_dir():
+            manifest, hints, source = read_world(file, world).preview("APP"), [], ""
+        else:
+            _, manifest = read_manifest_file(file)
+            hints, source = list(advice(manifest)), f"{file}: "
+    found = problems(manifest)
     if as_json:
-        tools = [tool_document(tool) for tool in manifest.tools]
+        tools = [tool_document(replace(tool, input_schema=None)) for tool in manifest.tools]
         click.echo(json.dumps({"tools": tools, "problems": found, "advice": hints}))
     else:
         print_tools(manifest)
         for hint in hints:
             click.echo(f"Advice: {hint}", err=True)
         for problem in found:
-            click.echo(f"Error: {file}: {problem}", err=True)
+            click.echo(f"Error: {source}{problem}", err=True)
     if found:
         raise SystemExit(1)
 

@@ -1,0 +1,1 @@
+"""Wasm apps. Only the child processes, `compiler` and `runner`, import wasmtime."""
