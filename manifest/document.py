@@ -13,7 +13,6 @@ from tollhouse.manifest.rules import ACCESS_RULES, read_access, read_price
 from tollhouse.manifest.surfaces import METHODS, read_surfaces
 
 MAX_NAME = 256  # a tool's name goes into every fee
-MAX_ENDPOINT_SEGMENTS = 32
 
 _EXTENSION = "x-privasys"
 _NEVER_PRICED = (".well-known", "__privasys")
@@ -113,10 +112,9 @@ def _pattern(endpoint: str) -> Pattern | None:
     if not endpoint or re.search(r"[?#\s]|://", endpoint):
         return None
     try:
-        pattern = endpoint_pattern(endpoint)
+        return endpoint_pattern(endpoint)
     except BadPath:
         return None
-    return pattern if len(pattern) <= MAX_ENDPOINT_SEGMENTS else None
 
 
 def _has_foreign_parameter(pattern: Pattern) -> bool:

@@ -1,14 +1,19 @@
 """Finds the declared endpoints that a route key reaches, as fast among many as among few."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Generic, TypeVar
 
-from tollhouse.manifest.routes import Segments, key_segments, route_key
+from tollhouse.manifest.routes import BadPath, Segments, key_segments, route_key
 
 T = TypeVar("T")
 
 Pattern = tuple[str | None, ...]  # None stands for {name}
+
+# With these, no manifest can make a request slow for the apps beside it.
+MAX_SEGMENTS = 32
+MAX_DOTS = 16
+MAX_MATCHES = 32
 
 _PARAMETER = re.compile(r"\{[\w-]+\}")
 
@@ -16,6 +21,8 @@ _PARAMETER = re.compile(r"\{[\w-]+\}")
 def endpoint_pattern(endpoint: str) -> Pattern:
     """Raises BadPath."""
     segments = key_segments(route_key(endpoint))
+    if len(segments) > MAX_SEGMENTS or any(segment.count(".") > MAX_DOTS for segment in segments):
+        raise BadPath("the endpoint has too many segments or dots")
     return tuple(None if _PARAMETER.fullmatch(segment) else segment for segment in segments)
 
 
@@ -23,7 +30,6 @@ class _Node(Generic[T]):
     def __init__(self, pattern: Pattern) -> None:
         self.pattern = pattern
         self.children: dict[str | None, _Node[T]] = {}
-        self.longest_child = 0
         self.values: list[T] = []
 
 
@@ -37,18 +43,22 @@ class Patterns(Generic[T]):
             for segment in pattern:
                 if segment not in node.children:
                     node.children[segment] = _Node((*node.pattern, segment))
-                    node.longest_child = max(node.longest_child, len(segment or ""))
                 node = node.children[segment]
             node.values.append(value)
 
     def reached_by(self, segments: Segments) -> list[T]:
-        """The values of the endpoints that match, less those that a closer match rules out."""
+        """The values of the endpoints that match, less those that a closer match rules out.
+
+        Raises BadPath.
+        """
         nodes = [self._root]
         by_format: list[_Node[T]] = []
         for segment in segments:
             if "." in segment:
-                by_format += (found for node in nodes for found in _stems(node, segment))
-            nodes = [n.children[s] for n in nodes for s in (segment, None) if s in n.children]
+                by_format += (n for n in _children(nodes, _stems(segment)) if n.values)
+            nodes = _children(nodes, (segment, None))
+            if len(nodes) + len(by_format) > MAX_MATCHES:
+                raise BadPath(f"the path fits more than {MAX_MATCHES} endpoints")
             if not nodes:
                 break
         whole = [node for node in nodes if node.values]
@@ -58,12 +68,14 @@ class Patterns(Generic[T]):
         return [value for node in best + formats for value in node.values]
 
 
-def _stems(node: _Node[T], segment: str) -> Iterable[_Node[T]]:
-    """The endpoints under `node` of which `segment` names a format, as browse.json of browse."""
-    dot = 0
-    while (dot := segment.find(".", dot + 1, node.longest_child + 1)) > 0:
-        if (child := node.children.get(segment[:dot])) and child.values:
-            yield child
+def _children(nodes: list[_Node[T]], names: Sequence[str | None]) -> list[_Node[T]]:
+    return [node.children[name] for node in nodes for name in names if name in node.children]
+
+
+def _stems(segment: str) -> list[str]:
+    """What `segment` could be a format of, as browse.json is of browse."""
+    parts = segment.split(".", MAX_DOTS + 1)
+    return [".".join(parts[:count]) for count in range(1, len(parts))]
 
 
 def _narrower(one: Pattern, other: Pattern) -> bool:

@@ -11,12 +11,13 @@ from urllib.parse import unquote
 
 Segments = tuple[str, ...]
 
-# These two bound the work that one odd path can cause. Plain paths have no such limits.
+# These bound the work that one odd path can cause. Plain paths have no such limits.
 MAX_READINGS = 32
 MAX_SEGMENTS = 256
+MAX_CHARACTERS = 8192
 
 # Printable ASCII with no `%`, `;` or `\`, and no empty or dot segment.
-_PLAIN = re.compile(r"(?:/(?!\.\.?(?:/|\Z))[!-$&-.0-:<-\[\]-~]++)++")
+_PLAIN = re.compile(r"(?:/(?!\.\.?(?:/|\Z))[!-$&-.0-:<-\[\]-~]++)*+/?")
 _BROKEN_ESCAPE = re.compile(r"%(?![0-9A-Fa-f]{2})")
 # C strings end at NUL and the `$` of a route's pattern matches before LF, so either could hide
 # the end of a path. Surrogates stand for bytes that are not UTF-8, which some decoders drop.
@@ -36,7 +37,7 @@ class AmbiguousKey(str):
 def route_key(path: str) -> str:
     """The key of a request path as sent, without its query. Raises BadPath."""
     if _PLAIN.fullmatch(path):
-        return path.lower()
+        return path.lower().removesuffix("/") or "/"
     usual, readings = _read(path)
     key = "/" + "/".join(_folded(usual))
     if len(folded := frozenset(map(_folded, readings))) == 1:
@@ -73,6 +74,8 @@ def path_readings(path: str) -> set[str]:
 
 def _read(path: str) -> tuple[Segments, set[Segments]]:
     """The reading that takes every step, and those of apps that skip or reorder some."""
+    if len(path) > MAX_CHARACTERS:
+        raise BadPath(f"the path is longer than {MAX_CHARACTERS} characters")
     decoded = decoded_path(path)
     if decoded.count("/") + decoded.count("\\") > MAX_SEGMENTS:
         raise BadPath(f"the path has more than {MAX_SEGMENTS} segments")

@@ -168,7 +168,9 @@ def _public(entry: Fields) -> Opening:
 
 def _plain_key(path: str, where: str) -> Segments:
     try:
-        plain = path_readings(path) == {path} and not set(path) & set("?#*{}")
+        plain = (
+            path.startswith("/") and path_readings(path) == {path} and not set(path) & set("?#*{}")
+        )
     except BadPath:
         plain = False
     if not plain:
@@ -184,5 +186,9 @@ def _check_apart(openings: list[Opening], closed: list[tuple[Pattern, str]]) -> 
     patterns = Patterns(closed)
     for opening in openings:
         held = [name for pattern, name in closed if opening.holds(pattern)]
-        if names := held or patterns.reached_by(opening.key):
+        try:
+            names = held or patterns.reached_by(opening.key)
+        except BadPath as error:
+            raise ManifestError(f"`surfaces` opens {quoted(opening.path)}: {error}") from None
+        if names:
             raise ManifestError(f"`surfaces` opens {quoted(opening.path)}, which covers {names[0]}")

@@ -60,7 +60,12 @@ class Annotations:
             if key.startswith("auth:") and not _is_access_rule(rule):
                 raise self._error(key, f"an access rule is {ACCESS_RULES}, not {quoted(rule)}")
         tools = [self._tool(app, function, prices, ignored) for function in self._functions]
-        return replace(read_document({"tools": tools}), ignored=tuple(ignored))
+        manifest = read_document({"tools": tools})
+        if unreachable := [tool.name for tool in manifest.tools if not tool.endpoint]:
+            raise self._error(unreachable[0], "the function's name cannot be part of a path")
+        if manifest.ignored:
+            raise ManifestError(manifest.ignored[0])
+        return replace(manifest, ignored=tuple(ignored))
 
     def schema(self, manifest: Manifest, app: str, hostname: str | None) -> dict[str, Any]:
         """What `GET /rpc/{app}/schema` says, with the prices that `manifest` enforces."""

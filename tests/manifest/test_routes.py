@@ -1,3 +1,4 @@
+import itertools
 import pickle
 import posixpath
 import re
@@ -113,7 +114,7 @@ def test_an_endpoint_is_normalised_as_a_path_is():
     "path",
     [
         *("/%", "/%6", "/%zz", "/%u0062rowse", "/browse%00", "/browse%0A", "/bro%FFwse"),
-        *("/%C0%AF", "/bro\udcffwse", "/browse\n", "/%61" * 300),
+        *("/%C0%AF", "/bro\udcffwse", "/browse\n", "/%61" * 300, "/" + "%61" * 3000),
     ],
 )
 def test_paths_with_no_safe_meaning(path):
@@ -130,6 +131,14 @@ def test_a_path_that_could_reach_two_different_rules_is_refused():
         with pytest.raises(BadPath, match="two routes"):
             manifest.route(route_key(path))
     assert manifest.route(route_key("/d.x%2F..%2Fe")).guarded.name == "/d"
+
+
+def test_overlapping_templates_cannot_make_a_search_explode():
+    endpoints = ("/" + "/".join(parts) for parts in itertools.product(["a", "{x}"], repeat=6))
+    manifest = manifest_of(*(tool(endpoint, 1) for endpoint in endpoints))
+    assert charge("/b/b/b/a/a/a", manifest) == 1
+    with pytest.raises(BadPath, match="fits more than"):
+        charge("/a/a/a/a/a/a/a", manifest)
 
 
 def test_what_counts_as_declared():
