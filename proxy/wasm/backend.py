@@ -8,6 +8,7 @@ from tollhouse.proxy.exchange import JSON, NO_STORE, Answer, Backend, Request, W
 from tollhouse.proxy.headers import Headers
 from tollhouse.proxy.settings import Limits
 from tollhouse.proxy.wasm.pool import Pool
+from tollhouse.proxy.wasm.rpc import Rpc
 from tollhouse.proxy.wasm.wire import Guest, failure
 
 _CALL_ID = b"\r\nX-Tollhouse-Call-Id:"
@@ -29,6 +30,7 @@ class WasmBackend:
     def __init__(self, target: WasmTarget, limits: Limits) -> None:
         self._target = target
         self._body_limit = min(limits.body_bytes, limits.wasm_body_bytes)
+        self.rpc = Rpc(target.app, target.schema, self._body_limit)
         self._pool = Pool(target.app, target.guest, target.concurrency)
         # Only a tool's very endpoint runs its function, so it is the tool that the gate judged.
         self._numbers = {
@@ -37,30 +39,18 @@ class WasmBackend:
         }
 
     async def send(self, request: Request, header_lines: bytes) -> Answer:
-        path = decoded_path(request.path)
-        number = self._numbers.get(path)
+        number = self._numbers.get(decoded_path(request.path))
         if number is None:
-            return self._describe(request.method, path)
+            schema = rpc_path(self._target.app, SCHEMA)
+            return _answer(404, failure("not_found", f"no such function; GET {schema} lists them"))
         if request.method != "POST":
-            return _only("POST")
+            return _answer(405, failure("method_not_allowed", "use POST"), [(b"Allow", b"POST")])
         body = await request.read(self._body_limit)
         credits = self._target.credits[number] if _CALL_ID in b"\r\n" + header_lines else 0
         return _answer(*await self._pool.call(number, credits, body))
 
     def close(self) -> None:
         self._pool.close()
-
-    def _describe(self, method: str, path: str) -> Answer:
-        schema = rpc_path(self._target.app, SCHEMA)
-        if path == schema:
-            return _answer(200, self._target.schema) if method == "GET" else _only("GET")
-        return _answer(404, failure("not_found", f"no such function; GET {schema} lists them"))
-
-
-def _only(method: str) -> Answer:
-    return _answer(
-        405, failure("method_not_allowed", f"use {method}"), [(b"Allow", method.encode())]
-    )
 
 
 def _answer(status: int, body: bytes, headers: Headers = ()) -> Answer:
