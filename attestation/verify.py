@@ -179,10 +179,14 @@ def verify(presented: Presented, trust: Trust, at: int) -> Report:
     return conclude(found, claims, presented.manifest, trust, [chain, binding], presented.mode)
 
 
-def verify_evidence(evidence: bytes, collateral: bytes | None, trust: Trust, at: int) -> Report:
+def verify_evidence(
+    evidence: bytes, collateral: bytes | None, trust: Trust, at: int, *, pins_required: bool
+) -> Report:
     """The vendor's part alone. Saved evidence belongs to no session, so it proves none."""
     found = examine(evidence, collateral, at)
-    return _accepted(Report(tuple(_evidence_checks(found, trust, pins_required=False)), found))
+    return _accepted(
+        Report(tuple(_evidence_checks(found, trust, pins_required=pins_required)), found)
+    )
 
 
 def conclude(

@@ -1,0 +1,205 @@
+"""Attests a new connection. Nothing here sends a token or a caller's bytes."""
+
+import asyncio
+import functools
+import secrets
+import time
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+import msgspec
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+
+from tollhouse.attestation import binding
+from tollhouse.attestation.bundle import Session
+from tollhouse.attestation.collateral import CollateralSource
+from tollhouse.attestation.encoding import b64u, from_b64u, sha256, spki
+from tollhouse.attestation.verify import (
+    Presented,
+    Report,
+    Trust,
+    VerificationError,
+    leaf_claims,
+    verify,
+)
+from tollhouse.client.errors import ConnectionFailed
+from tollhouse.client.messages import Message, Origin
+from tollhouse.client.wire import Wire, read_all
+from tollhouse.manifest.errors import ManifestError
+from tollhouse.manifest.model import Tool
+from tollhouse.manifest.served import Served, read_served
+
+ATTEST_SECONDS = 30  # for all of connecting and attesting, waits for a busy VM included
+COLLATERAL_SECONDS = 600
+EVIDENCE_BYTES = 64 * 1024
+DOCUMENT_BYTES = 16 * 1024 * 1024
+BUSY_ATTEMPTS = 4
+BRIEF_PAUSES = ("0", "1", "2")  # values of Retry-After that mean a full queue, not a fault
+# The ages that the protocol allows. Freshness itself comes from the session binding.
+OLDEST_SECONDS = 24 * 3600 + 300
+SKEW_SECONDS = 300
+
+
+class LeafReplaced(ConnectionFailed):
+    """The app changed while we were attesting it. A new connection will see the new one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attestation(Report):
+    """What one connection proved."""
+
+    served: Served | None = field(repr=False)  # None: the platform, which has no price list
+    presented: Presented = field(repr=False)
+    session: Session = field(repr=False)
+
+    @property
+    def leaf(self) -> x509.Certificate:
+        return self.presented.chain[0]
+
+    @property
+    def tools(self) -> tuple[Tool, ...]:
+        return self.served.manifest.tools if self.served else ()
+
+
+class _Evidence(msgspec.Struct):
+    v: int
+    mode: str
+    tee: str
+    quote: str
+    quote_time: str
+    proof: list[str] | None = None
+    client_evidence: str | None = None
+
+
+class Attester:
+    """Keeps what the connections to one manager share: its collateral and its price list."""
+
+    def __init__(self, origin: Origin, trust: Trust, source: CollateralSource | None) -> None:
+        self._origin = origin
+        self._trust = trust
+        self._source = source
+        self._fetching = asyncio.Lock()
+        self._manifest: tuple[bytes, bytes] | None = None  # its hash, and itself
+        self._collateral: bytes | None = None
+        self._collateral_time = float("-inf")
+
+    async def attest(self, wire: Wire) -> Attestation:
+        started = time.monotonic()
+        chain, key, manifest_hash = _read_leaf(wire)
+        session, evidence = await self._evidence(wire, key)
+        manifest = await self._served_manifest(wire, manifest_hash)
+        oldest = started - COLLATERAL_SECONDS
+        while True:
+            presented = Presented(
+                chain=chain,
+                host=self._origin.host,
+                mode=session.mode,
+                evidence=evidence,
+                expected_report_data=session.report_data(),
+                collateral=await self._collateral_since(oldest, wire, evidence),
+                manifest=manifest,
+            )
+            try:
+                report = verify(presented, self._trust, int(time.time()))
+            except VerificationError:
+                if oldest == started:
+                    raise
+                oldest = started  # the cached collateral may be another machine's, or expired
+            else:
+                served = None if manifest is None else _served(manifest)
+                return Attestation(
+                    **vars(report), served=served, presented=presented, session=session
+                )
+
+    async def _evidence(self, wire: Wire, key: bytes) -> tuple[Session, bytes]:
+        context = secrets.token_bytes(binding.CONTEXT_BYTES)
+        # Never `deterministic`: it binds no session, so a stolen key could relay it.
+        for mode in ("batched", "challenge"):
+            ask = {"v": 2, "mode": mode, "leaf": b64u(sha256(key)), "context": b64u(context)}
+            message = Message(self._origin, "POST", "/__privasys/attest", json=ask)
+            status, body = await self._fetch(wire, message, EVIDENCE_BYTES)
+            if status != 400:
+                break
+        if status != 200:
+            raise ConnectionFailed(f"{self._origin} gave no evidence: it answered {status}")
+        try:
+            evidence, proof = _read_evidence(body, mode)
+        except (ValueError, RecursionError) as error:
+            raise ConnectionFailed(f"{self._origin} gave unusable evidence: {error}") from None
+        exported = wire.exported(binding.EXPORTER_LABEL, context)
+        return Session(key, context, exported, proof), evidence
+
+    async def _served_manifest(self, wire: Wire, attested_hash: bytes | None) -> bytes | None:
+        if attested_hash is None:
+            return None
+        async with self._fetching:
+            if self._manifest is None or self._manifest[0] != attested_hash:
+                if (body := await self._document(wire, "/__privasys/manifest")) is None:
+                    return None
+                self._manifest = (sha256(body), body)
+            return self._manifest[1]
+
+    async def _collateral_since(self, oldest: float, wire: Wire, evidence: bytes) -> bytes | None:
+        async with self._fetching:
+            if self._collateral_time < oldest:
+                if self._source:
+                    self._collateral = await asyncio.to_thread(self._source.for_evidence, evidence)
+                else:
+                    self._collateral = await self._document(wire, "/__privasys/collateral")
+                self._collateral_time = time.monotonic()
+            return self._collateral
+
+    async def _document(self, wire: Wire, path: str) -> bytes | None:
+        status, body = await self._fetch(wire, Message(self._origin, "GET", path), DOCUMENT_BYTES)
+        return body if status == 200 else None
+
+    async def _fetch(self, wire: Wire, message: Message, most_bytes: int) -> tuple[int, bytes]:
+        for attempts_left in reversed(range(BUSY_ATTEMPTS)):
+            head, payload = await wire.send(message, b"", ATTEST_SECONDS)
+            body = await read_all(payload, most_bytes)
+            if head.code == 421:
+                raise LeafReplaced(f"{self._origin} keeps answering 421, misdirected")
+            pause = head.headers.get("Retry-After", "")
+            if head.code != 503 or not attempts_left or pause not in BRIEF_PAUSES:
+                break
+            await asyncio.sleep(int(pause))
+        return head.code, body
+
+
+def _read_leaf(wire: Wire) -> tuple[list[x509.Certificate], bytes, bytes | None]:
+    try:
+        chain = wire.chain()
+        return chain, spki(chain[0].public_key()), leaf_claims(chain[0]).manifest_hash
+    except (
+        ValueError,
+        IndexError,
+        UnsupportedAlgorithm,
+        x509.DuplicateExtension,
+        x509.InvalidVersion,
+        x509.UnsupportedGeneralNameType,
+    ) as error:
+        raise ConnectionFailed(f"the server's certificate cannot be read: {error}") from None
+
+
+def _read_evidence(body: bytes, mode: str) -> tuple[bytes, tuple[bytes, ...] | None]:
+    answer = msgspec.json.decode(body, type=_Evidence)
+    if (answer.v, answer.mode) != (2, mode):
+        raise ValueError(f"we asked for version 2 in {mode} mode, and got another")
+    if answer.tee not in ("tdx", "sev-snp"):
+        raise ValueError(f"the TEE {answer.tee[:32]!r} is neither tdx nor sev-snp")
+    if answer.client_evidence == "required":
+        raise ValueError("it demands evidence of its callers, which this client cannot give")
+    minted = datetime.strptime(answer.quote_time[:32], binding.TIME_FORMAT).replace(tzinfo=UTC)
+    if not -SKEW_SECONDS <= time.time() - minted.timestamp() <= OLDEST_SECONDS:
+        raise ValueError(f"it is dated {answer.quote_time}; check both clocks")
+    proof = tuple(map(from_b64u, answer.proof or ())) if mode == "batched" else None
+    return from_b64u(answer.quote), proof
+
+
+@functools.lru_cache(maxsize=16)
+def _served(manifest: bytes) -> Served:
+    try:
+        return read_served(manifest)
+    except ManifestError as error:
+        raise ConnectionFailed(str(error)) from None

@@ -1,0 +1,166 @@
+"""Addresses and requests, checked and rendered before anything is sent."""
+
+import ipaddress
+import re
+from collections.abc import AsyncIterable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote, urlencode, urlsplit
+
+import msgspec
+
+from tollhouse.client.errors import BadRequest
+from tollhouse.manifest.model import Tool
+from tollhouse.proxy.headers import is_well_formed
+
+Body = bytes | str | Iterable[bytes] | AsyncIterable[bytes]
+Params = Mapping[str, Any]
+
+# The client writes these itself. A caller's copy could pay behind its consent policy's back.
+_OURS = frozenset(
+    {
+        "connection",
+        "content-length",
+        "expect",
+        "host",
+        "idempotency-key",
+        "transfer-encoding",
+        "upgrade",
+        "x-billing-approved",
+        "x-billing-receipt",
+    }
+)
+_METHOD = re.compile(r"[A-Z][A-Z-]*")
+_HOST = re.compile(r"[a-z0-9_.:-]+")
+_KEPT_IN_TARGETS = "%/?:@!$&'()*+,;=[]"
+_PLACEHOLDER = re.compile(r"\{([^{}/]+)\}")
+_USUALLY_BODILESS = ("GET", "HEAD", "OPTIONS", "DELETE")
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return host if self.port == 443 else f"{host}:{self.port}"
+
+    @property
+    def server_name(self) -> bytes | None:
+        """For SNI, which cannot carry an address."""
+        try:
+            ipaddress.ip_address(self.host)
+        except ValueError:
+            return self.host.encode()
+        return None
+
+
+def split_url(url: str) -> tuple[Origin, str]:
+    """The origin, and the path with its query."""
+    try:
+        parts = urlsplit(url)
+        host = (parts.hostname or "").rstrip(".").encode("idna").decode()
+        origin = Origin(host, 443 if parts.port is None else parts.port)
+    except ValueError as error:
+        raise BadRequest(f'"{url}" is not a valid URL: {error}') from None
+    if parts.username is not None:
+        raise BadRequest("the URL must hold no user name or password; pass a token instead")
+    if parts.scheme != "https" or not _HOST.fullmatch(host):
+        raise BadRequest(f'the URL must look like "https://tool.example", not "{url}"')
+    return origin, (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
+
+
+def header_line(name: str, value: str) -> bytes:
+    field = name.encode(errors="replace"), value.encode(errors="replace")
+    if not is_well_formed(*field):
+        raise BadRequest(f"the header {name!r} has a character that HTTP does not allow")
+    return b"%s: %s\r\n" % field
+
+
+class Message:
+    """A request, less the headers that depend on the connection's attested price."""
+
+    __slots__ = ("body", "head", "method", "names", "target")
+
+    def __init__(
+        self,
+        origin: Origin,
+        method: str,
+        path: str,
+        *,
+        params: Params | None = None,
+        headers: Mapping[str, str] | None = None,
+        json: object = msgspec.UNSET,
+        body: Body = b"",
+    ) -> None:
+        self.method = method = method.upper()
+        if not _METHOD.fullmatch(method):
+            raise BadRequest(f"{method!r} is not an HTTP method")
+        if not path.startswith("/"):
+            raise BadRequest(f'the path must start with "/", not {path!r}')
+        self.target = quote(path, _KEPT_IN_TARGETS, errors="surrogateescape")
+        if params:
+            self.target += ("&" if "?" in path else "?") + urlencode(params, doseq=True)
+        self.head = f"{method} {self.target} HTTP/1.1\r\nHost: {origin}\r\n".encode()
+        self.names = {name.lower() for name in headers or ()}
+        if ours := self.names & _OURS:
+            raise BadRequest(f"the client sets the header {min(ours)} itself")
+        for name, value in (headers or {}).items():
+            self.head += header_line(name, value)
+        if json is not msgspec.UNSET:
+            if body != b"":
+                raise BadRequest("give either json or body, not both")
+            body = _encoded(json)
+            if "content-type" not in self.names:
+                self.head += b"Content-Type: application/json\r\n"
+        self.body = _sendable(body)
+        if not isinstance(self.body, bytes):
+            # The manager says 100 once the gate has passed the call, so a refusal consumes nothing.
+            self.head += b"Transfer-Encoding: chunked\r\nExpect: 100-continue\r\n"
+        elif self.body or method not in _USUALLY_BODILESS:
+            self.head += b"Content-Length: %d\r\n" % len(self.body)
+
+    @property
+    def path(self) -> str:
+        return self.target.partition("?")[0]
+
+
+def tool_request(tool: Tool, arguments: Params) -> tuple[str, str, Params | None, object]:
+    """The method, path, query and JSON body that call a tool."""
+    if not tool.endpoint:
+        raise BadRequest(f"the tool {tool.name} has no endpoint")
+
+    def segment(placeholder: re.Match[str]) -> str:
+        value = str(arguments.get(placeholder[1], ""))
+        if not value.strip("."):  # ".." would lead to another tool's route
+            raise BadRequest(f'the tool {tool.name} needs the argument "{placeholder[1]}"')
+        return quote(value, safe="")
+
+    method, path = tool.method or "POST", _PLACEHOLDER.sub(segment, tool.endpoint)
+    if method not in ("GET", "HEAD"):
+        return method, path, None, arguments
+    query = {
+        name: value if isinstance(value, str) else _encoded(value)
+        for name, value in arguments.items()
+        if f"{{{name}}}" not in tool.endpoint
+    }
+    return method, path, query, msgspec.UNSET
+
+
+def _sendable(body: Body) -> bytes | Iterable[bytes] | AsyncIterable[bytes]:
+    if isinstance(body, str):
+        return body.encode()
+    if isinstance(body, bytes | bytearray | memoryview):
+        return bytes(body)
+    pieces: object = body
+    if isinstance(pieces, Iterable | AsyncIterable) and not isinstance(pieces, Mapping):
+        return pieces
+    raise BadRequest("body must be bytes, text, a file or pieces of bytes; for JSON use json=")
+
+
+def _encoded(document: object) -> bytes:
+    try:
+        return msgspec.json.encode(document)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise BadRequest(f"the request cannot be written as JSON: {error}") from None

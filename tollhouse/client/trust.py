@@ -1,0 +1,62 @@
+"""Turns the caller's arguments and files into what the verifier takes."""
+
+import os
+from pathlib import Path
+
+from cryptography import x509
+
+from tollhouse.attestation.bundle import Bundle, prove
+from tollhouse.attestation.policy import Policy, PolicyError, read_text
+from tollhouse.attestation.receipts import Receipt
+from tollhouse.attestation.verify import Trust
+from tollhouse.client.errors import BadRequest
+
+File = str | os.PathLike[str]
+
+
+def read_trust(
+    policy: Policy | File | None, ca: File | bytes | None, allow_simulated: bool
+) -> Trust:
+    if not isinstance(policy, Policy):
+        policy = Policy() if policy is None else Policy.load(policy)
+    return Trust(policy, () if ca is None else _authorities(ca), allow_simulated)
+
+
+def verify_bundle(
+    bundle: Bundle | File, *, policy: Policy | File | None = None, allow_simulated: bool = False
+) -> Receipt:
+    """The receipt in a bundle, checked offline as of the time of the call."""
+    if not isinstance(bundle, Bundle):
+        bundle = Bundle.load(bundle)
+    return prove(bundle, read_trust(policy, None, allow_simulated)).receipt
+
+
+class TokenFile:
+    """A token callback that reads the file again whenever it has changed."""
+
+    def __init__(self, path: File) -> None:
+        self._path = Path(path)
+        self._version: tuple[int, ...] = ()
+        self._token = ""
+
+    def __call__(self) -> str:
+        try:
+            status = self._path.stat()
+        except OSError as error:
+            raise BadRequest(f"{self._path}: {error.strerror}") from error
+        # A pipe, as from `<(command)`, can be read only once.
+        changes = (status.st_mtime_ns, status.st_size) if self._path.is_file() else ()
+        if (version := (status.st_ino, *changes)) != self._version:
+            words = read_text(self._path).split()
+            if len(words) != 1:
+                raise BadRequest(f"{self._path}: the file must hold one token and nothing else")
+            self._token, self._version = words[0], version
+        return self._token
+
+
+def _authorities(ca: File | bytes) -> tuple[x509.Certificate, ...]:
+    name, text = ("ca", ca) if isinstance(ca, bytes) else (ca, read_text(Path(ca)).encode())
+    try:
+        return tuple(x509.load_pem_x509_certificates(text))
+    except (ValueError, x509.InvalidVersion) as error:
+        raise PolicyError(f"{name}: not a PEM certificate") from error

@@ -1,0 +1,63 @@
+"""Shows what a manager or a file said, on a terminal that must not obey any of it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import click
+import msgspec
+
+from tollhouse.attestation.verify import Report, VerificationError
+
+_COLOURS = {"passed": "green", "failed": "red"}
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Control characters, and others that do not show, become escapes."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+
+
+def echo_json(document: object) -> None:
+    text = msgspec.json.format(msgspec.json.encode(document)).decode()
+    if not text.isascii() or "\x7f" in text:  # JSON leaves DEL and the C1 controls as they are
+        text = text.translate({code: f"\\u{code:04x}" for code in range(0x7F, 0xA0)})
+    click.echo(text)
+
+
+def echo_fields(fields: Mapping[str, object]) -> None:
+    width = max(map(len, fields), default=0)
+    for name, value in fields.items():
+        click.echo(f"{name:<{width}}  {printable(str(value))}")
+
+
+def echo_checks(report: Report) -> None:
+    for check in report.checks:
+        outcome = click.style(f"{check.outcome:<11}", fg=_COLOURS.get(check.outcome, "yellow"))
+        click.echo(f"{check.number:>2}  {outcome}  {check.name:<19}  {printable(check.detail)}")
+
+
+def echo_report(report: Report, as_json: bool) -> None:
+    document = report.document()
+    if as_json:
+        echo_json(document)
+        return
+    seen: dict[str, object] = {}
+    for name, value in document.items():
+        if name == "measurements":
+            seen |= value
+        elif value and name not in ("checks", "verified", "tcb_versions"):  # the checks show these
+            seen[name] = value
+    echo_fields(seen)
+    click.echo()
+    echo_checks(report)
+
+
+@contextmanager
+def showing_failure(as_json: bool) -> Iterator[None]:
+    """Shows what was seen even if it did not pass."""
+    try:
+        yield
+    except VerificationError as error:
+        echo_report(error.attestation, as_json)
+        raise

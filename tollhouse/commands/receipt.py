@@ -1,0 +1,54 @@
+"""tollhouse receipt"""
+
+from datetime import UTC, datetime
+from pathlib import Path
+
+import click
+
+from tollhouse.attestation.bundle import Bundle, prove
+from tollhouse.client.trust import read_trust
+from tollhouse.commands.display import echo_checks, echo_fields, echo_json, showing_failure
+from tollhouse.commands.options import (
+    FILE,
+    clean_exit,
+    json_option,
+    policy_option,
+    simulated_option,
+)
+from tollhouse.manifest.money import pounds
+
+
+@click.group()
+def command() -> None:
+    """Check proof of a charge."""
+
+
+@command.command()
+@click.argument("file", type=FILE)
+@policy_option
+@click.option("--ca", type=FILE, help="Plays no part: a receipt rests on the evidence alone.")
+@simulated_option
+@json_option
+@clean_exit
+def verify(
+    file: Path, policy: Path | None, ca: Path | None, allow_simulated: bool, as_json: bool
+) -> None:
+    """Check a bundle from `call --receipt`, offline and as of the time of the call."""
+    if ca:
+        click.echo("--ca plays no part: a receipt rests on the evidence alone.", err=True)
+    bundle = Bundle.load(file)
+    with showing_failure(as_json):
+        proven = prove(bundle, read_trust(policy, None, allow_simulated))
+    receipt = proven.receipt
+    if as_json:
+        bodies = {"bodies_included": bundle.exchange is not None}
+        echo_json({"receipt": receipt.document(), **bodies, **proven.report.document()})
+        return
+    readable = {
+        "credits": f"{receipt.credits} ({pounds(receipt.credits)})",
+        "time": f"{datetime.fromtimestamp(receipt.time, UTC):%Y-%m-%dT%H:%M:%SZ}",
+        "bodies": "match their hashes" if bundle.exchange else "not in the bundle",
+    }
+    echo_fields(receipt.document() | readable)
+    click.echo()
+    echo_checks(proven.report)

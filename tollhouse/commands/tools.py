@@ -1,0 +1,43 @@
+"""tollhouse tools"""
+
+import textwrap
+
+import click
+
+from tollhouse.commands.display import echo_json, printable
+from tollhouse.commands.options import Connection, connection_options, json_option
+from tollhouse.manifest.model import Tool
+from tollhouse.manifest.money import pounds
+
+
+@click.command()
+@click.argument("url")
+@json_option
+@connection_options
+def command(url: str, as_json: bool, connection: Connection) -> None:
+    """List the tools at URL, with their attested prices."""
+    with connection.client(url) as client:
+        served = client.attest().served
+    if served is None:
+        raise click.ClickException(
+            "this is a manager's management API, which has no tools; use an app's host name"
+        )
+    if as_json:
+        echo_json(served.document)
+        return
+    rows = [("TOOL", "ROUTE", "PRICE", "ACCESS", "DESCRIPTION"), *map(_row, served.manifest.tools)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _row(tool: Tool) -> tuple[str, ...]:
+    price = f"{tool.price.credits} credits ({pounds(tool.price.credits)})" if tool.price else "free"
+    cells = (
+        tool.name,
+        f"{tool.method or 'POST'} {tool.endpoint}" if tool.endpoint else "-",
+        price + (", free with a wallet" if tool.price and tool.price.free_for_wallet else ""),
+        tool.access.rule if tool.access else "public",
+        textwrap.shorten(tool.description[:400], 72, placeholder="…"),
+    )
+    return tuple(map(printable, cells))
