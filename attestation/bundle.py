@@ -73,7 +73,8 @@ class Bundle(Struct, frozen=True, forbid_unknown_fields=True):
             file.write(self.to_json())
 
     def to_json(self) -> bytes:
-        document = {"version": VERSION, **msgspec.structs.asdict(self), "sha256": self._checksum()}
+        fields = msgspec.to_builtins(self)
+        document = {"version": VERSION, **fields, "sha256": _checksum(fields)}
         return msgspec.json.format(msgspec.json.encode(document)) + b"\n"
 
     @classmethod
@@ -90,12 +91,9 @@ class Bundle(Struct, frozen=True, forbid_unknown_fields=True):
             raise ReceiptError(f"{path}: not a receipt bundle: {error}") from error
         # Signatures guard all that matters. This also catches damage to bytes that none covers,
         # such as a quote's padding.
-        if checksum != bundle._checksum():
+        if checksum != _checksum(document):
             raise ReceiptError(f"{path}: the bundle was altered or damaged")
         return bundle
-
-    def _checksum(self) -> str:
-        return sha256(msgspec.json.encode(self)).hex()
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +105,8 @@ class Proven:
 def prove(bundle: Bundle, trust: Trust) -> Proven:
     """Checks a bundle as of the time of the call. Raises ReceiptError or VerificationError."""
     receipt = read_receipt(bundle.receipt, _public_key(bundle.session.key))
+    if len(bundle.session.context) != binding.CONTEXT_BYTES:
+        raise ReceiptError("the bundle's context has the wrong length")
     if bundle.exchange is not None:
         _check_exchange(bundle.exchange, receipt)
     found = examine(bundle.evidence, bundle.collateral, _time_of(bundle, receipt))
@@ -115,6 +115,10 @@ def prove(bundle: Bundle, trust: Trust) -> Proven:
     return Proven(
         receipt, conclude(found, claims, bundle.manifest, trust, [bound], bundle.session.mode)
     )
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    return sha256(msgspec.json.encode(fields, order="sorted")).hex()
 
 
 def _public_key(der: bytes) -> ec.EllipticCurvePublicKey:

@@ -1,0 +1,142 @@
+"""Collateral from local mocks of Intel's and AMD's services, and from files."""
+
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.parse import quote
+
+import pytest
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from tests.support.hardware import Amd
+from tollhouse.attestation import certificates, collateral
+from tollhouse.attestation.collateral import CollateralSource
+from tollhouse.attestation.errors import CollateralError
+from tollhouse.attestation.simulator import Simulator
+from tollhouse.attestation.verify import examine
+
+SIMULATOR = Simulator()
+QUOTE = SIMULATOR.quote(bytes(64))
+
+
+@pytest.fixture
+def service():
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            server.asked.append(self.path)
+            if self.path not in server.pages:
+                return self.send_error(404)
+            body, headers = server.pages[self.path]
+            self.send_response(200)
+            for name, value in headers.items():
+                self.send_header(name, quote(value))
+            self.end_headers()
+            return self.wfile.write(body)
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.pages, server.asked = {}, []
+        server.source = CollateralSource([f"http://127.0.0.1:{server.server_port}/"])
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def pccs_pages():
+    parts = json.loads(SIMULATOR.collateral())
+
+    def signed(name, member, header):
+        body = f'{{"{member}": {parts[name]}, "signature": "{parts[f"{name}_signature"]}"}}'
+        return body.encode(), {header: parts[f"{name}_issuer_chain"]}
+
+    return {
+        "/sgx/certification/v4/pckcrl?ca=platform&encoding=der": (
+            bytes.fromhex(parts["pck_crl"]),
+            {"SGX-PCK-CRL-Issuer-Chain": parts["pck_crl_issuer_chain"]},
+        ),
+        "/sgx/certification/v4/rootcacrl": (parts["root_ca_crl"].encode(), {}),
+        "/tdx/certification/v4/tcb?fmspc=00DE00DE0000": signed(
+            "tcb_info", "tcbInfo", "TCB-Info-Issuer-Chain"
+        ),
+        "/tdx/certification/v4/qe/identity": signed(
+            "qe_identity", "enclaveIdentity", "SGX-Enclave-Identity-Issuer-Chain"
+        ),
+    }
+
+
+def test_intel_collateral_verifies_and_is_cached(service, monkeypatch):
+    service.pages = pccs_pages()
+    document = service.source.for_evidence(QUOTE)
+    with_root = json.loads(document) | {
+        "development_root": certificates.pem(SIMULATOR.root).decode()
+    }
+    assert examine(QUOTE, json.dumps(with_root).encode(), int(time.time())).tcb_status == "UpToDate"
+    assert service.source.for_evidence(SIMULATOR.quote(b"x" * 64)) == document
+    assert len(service.asked) == 4
+
+
+def test_the_last_answer_outlasts_an_outage_and_is_then_replaced(service, monkeypatch):
+    monkeypatch.setattr(collateral, "CACHE_SECONDS", 0)
+    service.pages = pccs_pages()
+    first = service.source.for_evidence(QUOTE)
+    service.pages = {}
+    assert service.source.for_evidence(QUOTE) == first
+    service.pages = pccs_pages()
+    assert service.source.for_evidence(QUOTE) != first
+
+
+@pytest.mark.parametrize(
+    ("page", "body", "words"),
+    [
+        ("/sgx/certification/v4/rootcacrl", None, "rootcacrl answered 404"),
+        ("/tdx/certification/v4/qe/identity", b"<html>", "cannot be read"),
+        ("/tdx/certification/v4/qe/identity", b"{}", "no signed enclaveIdentity"),
+        ("/tdx/certification/v4/qe/identity", b" " * (1024 * 1024 + 1), "more than"),
+    ],
+    ids=["absent", "html", "empty", "huge"],
+)
+def test_a_faulty_service_is_named(service, page, body, words):
+    service.pages = pccs_pages() | {page: (body, {})}
+    if body is None:
+        del service.pages[page]
+    with pytest.raises(CollateralError, match=words):
+        service.source.for_evidence(QUOTE)
+
+
+@pytest.mark.parametrize("product", ["Milan", "Genoa", "Turin"])
+def test_amd_collateral_verifies(service, monkeypatch, product):
+    amd = Amd(product, monkeypatch)
+    query = ("fmcSPL=1&" if product == "Turin" else "") + "blSPL=3&teeSPL=2&snpSPL=8&ucodeSPL=200"
+    service.pages = {
+        f"/vcek/v1/{product}/{amd.chip_id.hex()}?{query}": (
+            amd.vcek.public_bytes(Encoding.DER),
+            {},
+        ),
+        f"/vcek/v1/{product}/cert_chain": (certificates.pem(amd.ask, amd.ark), {}),
+        f"/vcek/v1/{product}/crl": (amd.crl(), {}),
+    }
+    report = amd.report(bytes(64))
+    found = examine(report, service.source.for_evidence(report), int(time.time()))
+    assert (found.signature.outcome, found.revocation.outcome) == ("passed", "passed")
+
+
+def test_files_are_read_afresh_and_must_fit_the_platform(tmp_path):
+    path = tmp_path / "collateral.json"
+    source = CollateralSource([path])
+    path.write_bytes(SIMULATOR.collateral(tcb_status="OutOfDate"))
+    assert b"OutOfDate" in source.for_evidence(QUOTE)
+    path.write_bytes(SIMULATOR.collateral().replace(b"00DE00DE0000", b"90C06F000000"))
+    with pytest.raises(CollateralError, match="FMSPC 00DE00DE0000"):
+        source.for_evidence(QUOTE)
+    path.write_text("{}")
+    for evidence in (QUOTE, Amd().report(bytes(64))):
+        with pytest.raises(CollateralError, match=r"collateral\.json: not "):
+            source.for_evidence(evidence)
+
+
+def test_files_and_a_service_do_not_mix():
+    with pytest.raises(CollateralError, match="not both"):
+        CollateralSource(["a.json", "http://127.0.0.1:1"])
