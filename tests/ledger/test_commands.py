@@ -1,0 +1,174 @@
+import csv
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from tests.ledger.feeds import ISSUER, MANAGER, OTHER_ISSUER, event, raw_connection, settle
+from tollhouse.cli import main
+
+
+@pytest.fixture
+def run(location):
+    def run(*arguments, code=0):
+        command = ["ledger", "--db", location, *map(str, arguments)]
+        result = CliRunner().invoke(main, command, catch_exceptions=False)
+        assert result.exit_code == code, result.output
+        return result
+
+    return run
+
+
+def document(result):
+    return json.loads(result.stdout)
+
+
+def table(result, *columns):
+    return [tuple(row[column] for column in columns) for row in document(result)]
+
+
+def test_balances_in_each_format(ledger, run):
+    assert "balance of payer is 1,000,000" in run("topup", "payer", 1_000_000, "--key", "k").stdout
+    assert "Already done" in run("topup", "payer", 1_000_000, "--key", "k").stdout
+    settle(ledger, event())
+    assert document(run("balances", "--json")) == {
+        "accounts": {"owner": 4250, "payer": 995_000},
+        "platform": 750,
+    }
+    assert document(run("balances", "--json", "--pockets"))["accounts"]["owner"]["earnings"] == 4250
+    assert run("balances").stdout.splitlines() == [
+        "KIND      ACCOUNT  BALANCE   CREDIT  EARNINGS  HELD  OVERDRAFT  BLOCKED",
+        "account   owner      4,250        0     4,250     0          0  no",
+        "account   payer    995,000  995,000         0     0          0  no",
+        "platform               750",
+    ]
+    assert run("balances", "--csv").stdout.splitlines()[2:] == [
+        "account,payer,995000,995000,0,0,0,false",
+        "platform,,750,,,,,",
+    ]
+    assert "The books agree" in run("audit").stdout
+
+
+def test_a_statement_itemises_fees_and_ends_on_the_balance(ledger, run):
+    run("register", "search", "--owner", "payer", "--manager", MANAGER, "--issuer", ISSUER)
+    run("topup", "payer", 1000, "--note", "by card")
+    first, sold = event(100), event(200, "owner", app="search")
+    settle(ledger, first, event(70), event(9, app="search"), sold)
+    run("refund", first["call_id"])
+    run("refund", sold["call_id"])
+    bill = document(run("bill", "payer", 5, "--json"))
+    run("reverse", bill["transaction"])
+    result = run("statement", "payer", "--json")
+    assert table(result, "kind", "credits", "balance") == [
+        ("topup", 1000, 1000),
+        ("fee", -100, 900),
+        ("fee", -70, 830),
+        ("own_call", 0, 830),
+        ("earnings", 170, 1000),
+        ("refund", 100, 1100),
+        ("earnings_refunded", -170, 930),
+        ("bill", -5, 925),
+        ("reversal", 5, 930),
+    ]
+    assert document(result)[0]["note"] == "by card"
+    assert table(result, "time", "app", "tool", "call_id")[1] == (
+        "2027-01-01T10:00:00Z",
+        "browser",
+        "browse",
+        first["call_id"],
+    )
+    day = run("statement", "payer", "--since", "2027-01-01", "--until", "2027-01-01", "--json")
+    assert table(day, "balance")[-3:] == [(900,), (830,), (830,)]
+
+
+def test_earnings_add_up_however_they_are_grouped(ledger, run):
+    refunded = event(100, time="2026-12-31T23:59:59Z")
+    late = event(1, function="fetch", time="2026-12-31T23:00:00-02:00")
+    settle(ledger, refunded, event(1), event(1, image_digest="new"), late, event(9, "owner"))
+    ledger.refund(refunded["call_id"])
+    columns = "tool", "day", "calls", "fees", "refunds", "earnings", "platform"
+    assert table(run("earnings", "--json"), *columns) == [
+        ("browse", "2026-12-31", 1, 100, 0, 85, 15),
+        ("browse", "2027-01-01", 2, 2, 0, 1, 1),
+        ("browse", "2027-01-02", 0, 0, 100, -85, -15),
+        ("fetch", "2027-01-01", 1, 1, 0, 1, 0),
+    ]
+    assert run("earnings", "--by", "app", "--csv").stdout.splitlines() == [
+        "owner,manager,app,calls,fees,refunds,earnings,platform",
+        f"owner,{MANAGER},browser,4,103,100,2,1",
+    ]
+    day = run("earnings", "--by", "day", "--owner", "owner", "--until", "2026-12-31", "--json")
+    assert table(day, "day", "earnings") == [("2026-12-31", 85)]
+    assert document(run("earnings", "--owner", "payer", "--json")) == []
+
+
+def test_invoices_overdrafts_and_parked_events(ledger, run):
+    run("topup", "payer", 1000)
+    run("overdraft", "payer", 50)
+    settle(ledger, event(1000), event(50, app="search"), event(0))
+    for ending in ("paid", "void"):
+        run(ending, document(run("invoice", "owner", 400, "--json"))["transaction"])
+    assert table(run("invoices", "--json"), "credits", "state") == [(400, "paid"), (400, "void")]
+    assert table(run("parked", "--json"), "reason") == [("malformed",), ("unregistered_app",)]
+    app = "--owner", "owner", "--manager", MANAGER, "--issuer"
+    assert "Parked events: 2" in run("register", "search", *app, ISSUER).stderr
+    assert f"{OTHER_ISSUER}#SUBJECT" in run("register", "notes", *app, OTHER_ISSUER).stderr
+    assert table(run("apps", "--json"), "app") == [("browser",), ("search",), ("notes",)]
+    assert document(run("retry", "--json")) == {"settled": 1, "parked": 1}
+    run("dismiss", 1)
+    assert len(run("parked").stdout.splitlines()) == 1
+    assert not ledger.balance("payer").blocked
+    settle(ledger, event(seq=10**9))
+    assert table(run("incidents", "--json"), "kind")[-1] == ("gap",)
+
+
+def test_users_text_stays_text(ledger, run):
+    names = ["=1+1", "+1", "-1", "@SUM(A1)", " =1", "\t=1", "\r=1", "a;=1", "\uff1d1", "a\n=1"]
+    names += ["\x1b[2J", "\x9b2J", "\u202e", '",=1', "{0}"]
+    settle(ledger, *(event(1, name, function=name) for name in names), event(app="\x1b[2J"))
+    ledger.topup("owner", 1, note="=cmd|' /C calc'!A0")
+    for report in (["balances"], ["earnings"], ["parked"], ["statement", "owner"]):
+        for style in ([], ["--json"], ["--csv"]):
+            output = run(*report, *style).stdout
+            assert output.replace("\n", "").isprintable()
+        for row in csv.reader(io.StringIO(output)):
+            for cell in (part for whole in row for part in whole.split(";")):
+                assert cell == "-1" or not cell.lstrip().startswith(tuple("=+-@\uff1d")), cell
+    assert "account,'-1,-1,-1," in run("balances", "--csv").stdout
+    assert document(run("balances", "--json"))["accounts"].keys() == {*names, "owner"}
+
+
+def test_failures_say_why_and_print_no_result(ledger, location, run):
+    for arguments, code, message in [
+        (["statement", "stranger", "--csv"], 1, "no account 'stranger'"),
+        (["topup", "payer", 0], 1, "whole number"),
+        (["topup", "payer", "1.5"], 2, "not a valid integer"),
+        (["earnings", "--by", "week"], 1, "not 'week'"),
+        (["balances", "--json", "--csv"], 2, "not both"),
+        (["settle", "http://127.0.0.1", "--once"], 1, "https://"),
+        (["settle", "https://127.0.0.1", "--metrics", "port"], 1, "cannot serve metrics"),
+    ]:
+        result = run(*arguments, code=code)
+        assert message in result.stderr and not result.stdout
+    with raw_connection(location) as connection:
+        connection.exec_driver_sql("UPDATE accounts SET credit = 1")
+    assert "credit is 1, but its entries give 0" in run("audit", code=1).stdout
+    assert document(run("audit", "--json", code=1))["ok"] is False
+    with raw_connection(location) as connection:
+        connection.exec_driver_sql("UPDATE accounts SET credit = 0")
+
+
+def test_a_mistyped_path_passes_no_audit_and_takes_no_fees(run):
+    for arguments in (["audit"], ["balances"], ["settle", "https://127.0.0.1", "--once"]):
+        assert "there is no ledger" in run(*arguments, code=1).stderr
+
+
+def test_without_the_extra_the_command_says_what_to_install():
+    script = "import sys; sys.modules['sqlalchemy'] = None; from tollhouse.cli import main; main()"
+    command = [sys.executable, "-c", script, "ledger", "--db", "x", "balances"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert result.stderr == "Error: the ledger needs an extra: pip install 'tollhouse[ledger]'\n"

@@ -1,0 +1,61 @@
+"""`tollhouse ledger`. Its subcommands are imported on use, since they need an extra."""
+
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from tollhouse.ledger import Ledger
+
+
+def _groups() -> Iterator[click.Group]:
+    """One by one, so that a top-up does not wait for the client library to load."""
+    for part in ("transfers", "reports", "settle"):
+        try:
+            module = importlib.import_module(f"tollhouse.commands.ledger_{part}")
+        except ModuleNotFoundError as error:
+            if error.name != "sqlalchemy":
+                raise
+            advice = "the ledger needs an extra: pip install 'tollhouse[ledger]'"
+            raise click.ClickException(advice) from None
+        yield module.group
+
+
+class _LedgerGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(name for group in _groups() for name in group.commands)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return next(filter(None, (group.commands.get(cmd_name) for group in _groups())), None)
+
+
+@click.group("ledger", cls=_LedgerGroup)
+@click.option(
+    "--db",
+    metavar="PATH_OR_URL",
+    envvar="TOLLHOUSE_LEDGER",
+    show_envvar=True,
+    help="A SQLite file, or postgresql://USER@HOST/DATABASE.",
+)
+@click.pass_context
+def command(context: click.Context, db: str | None) -> None:
+    """Settle fees into credit, and keep the accounts."""
+    context.obj = db
+
+
+@contextmanager
+def open_ledger(*, create: bool = False) -> Iterator["Ledger"]:
+    """Few commands may create one: a mistyped path must not pass an audit or swallow fees."""
+    from tollhouse.ledger import Ledger, LedgerError
+
+    location = click.get_current_context().obj
+    if location is None:
+        raise click.UsageError("name the ledger: tollhouse ledger --db PATH_OR_URL ...")
+    try:
+        with Ledger(location, create=create) as ledger:
+            yield ledger
+    except LedgerError as error:
+        raise click.ClickException(str(error)) from None

@@ -1,0 +1,13 @@
+"""What the ledger raises. Whatever raised has changed nothing."""
+
+
+class LedgerError(Exception):
+    """The ledger refused an operation, or could not carry it out."""
+
+
+class StorageError(LedgerError):
+    """The database failed or is out of reach. Trying again with the same key is safe."""
+
+
+class FeedError(LedgerError):
+    """A manager is out of reach, failed attestation, or gave an answer that cannot be used."""

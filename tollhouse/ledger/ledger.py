@@ -1,0 +1,227 @@
+"""The ledger's operations, each in a transaction of its own."""
+
+import os
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import date
+from typing import Self
+
+from tollhouse.ledger import audit, blocking, continuity, parking, registry, reports, settlement
+from tollhouse.ledger.books import Books, find_account
+from tollhouse.ledger.database import Database
+from tollhouse.ledger.events import Page
+from tollhouse.ledger.money import check_credits
+from tollhouse.ledger.names import manager_origin
+from tollhouse.ledger.schema import Kind
+from tollhouse.ledger.transfers import Transfer, Transfers
+
+
+@dataclass(frozen=True, slots=True)
+class Settled:
+    settled: int
+    credits: int
+    duplicates: int  # settled or parked before
+    parked: list[settlement.Refused]
+    incidents: list[continuity.Incident]
+
+
+class Ledger:
+    """A ledger in a SQLite file, or in PostgreSQL if `location` is such a URL.
+
+    Any number of threads and processes may use one ledger at once. A transfer that is asked for
+    again under the same `key` moves nothing, and returns the first one.
+    """
+
+    def __init__(
+        self,
+        location: str | os.PathLike[str],
+        *,
+        create: bool = True,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self._database = Database(location, create=create, clock=clock)
+
+    def close(self) -> None:
+        self._database.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # Transfers
+
+    @contextmanager
+    def _transfer(self, key: str | None, note: str | None) -> Iterator[Transfers]:
+        with self._database.write() as session:
+            yield Transfers(session, key, note)
+
+    def topup(
+        self, account: str, credits: int, *, key: str | None = None, note: str | None = None
+    ) -> Transfer:
+        """Adds credit, opening the account if need be. It repays debts first."""
+        with self._transfer(key, note) as transfer:
+            return transfer.topup(account, credits)
+
+    def refund(self, call_id: str, *, key: str | None = None, note: str | None = None) -> Transfer:
+        """Returns a whole fee, at the owner's and the platform's expense. Once for each call."""
+        with self._transfer(key, note) as transfer:
+            return transfer.refund(call_id)
+
+    def bill(
+        self, account: str, credits: int, *, key: str | None = None, note: str | None = None
+    ) -> Transfer:
+        """Charges for compute: from earnings, then from credit, then as a debt."""
+        with self._transfer(key, note) as transfer:
+            return transfer.bill(account, credits)
+
+    def reverse(
+        self, transaction: int, *, key: str | None = None, note: str | None = None
+    ) -> Transfer:
+        """Corrects a mistaken top-up or bill with a new transaction."""
+        with self._transfer(key, note) as transfer:
+            return transfer.reverse(transaction)
+
+    def invoice(
+        self, account: str, credits: int, *, key: str | None = None, note: str | None = None
+    ) -> Transfer:
+        """Sets funded earnings aside for a cash-out. The transaction's number is the invoice's."""
+        with self._transfer(key, note) as transfer:
+            return transfer.invoice(account, credits)
+
+    def pay_invoice(
+        self, invoice: int, *, key: str | None = None, note: str | None = None
+    ) -> Transfer:
+        """Records that the money has been sent."""
+        with self._transfer(key, note) as transfer:
+            return transfer.close_invoice(invoice, Kind.PAID)
+
+    def void_invoice(
+        self, invoice: int, *, key: str | None = None, note: str | None = None
+    ) -> Transfer:
+        """Returns an unpaid invoice's credits to the owner's earnings."""
+        with self._transfer(key, note) as transfer:
+            return transfer.close_invoice(invoice, Kind.VOID)
+
+    # Settings
+
+    def set_overdraft(self, account: str, credits: int) -> None:
+        """How far into debt the account may go before managers refuse it."""
+        check_credits(credits, least=0)
+        with self._database.write() as session:
+            books = Books(session)
+            books.open_account(account).overdraft = credits
+            books.save()
+
+    def register(
+        self,
+        app: str,
+        *,
+        owner: str,
+        manager: str,
+        issuer: str,
+        replace: bool = False,
+        same_accounts: bool = False,
+    ) -> registry.Registration:
+        """Lets `manager` bill the users of `issuer` for `app`.
+
+        `same_accounts` says that this issuer's subjects are the same people as the first issuer's.
+        """
+        with self._database.write() as session:
+            return registry.register(
+                session,
+                app,
+                owner=owner,
+                manager=manager,
+                issuer=issuer,
+                replace=replace,
+                same_accounts=same_accounts,
+            )
+
+    # Settling
+
+    def settle(self, manager: str, page: Page) -> Settled:
+        """Settles or parks every event, durably. Only then may the page be acknowledged."""
+        manager = manager_origin(manager)
+        if not page.events:
+            with self._database.read() as session:
+                if continuity.knows_epoch(session, manager, page.epoch):
+                    return Settled(0, 0, 0, [], [])
+        with self._database.write() as session:
+            outcome = settlement.settle(session, manager, page.events)
+            parked = parking.park(session, manager, outcome.refused)
+            incidents = continuity.follow(session, manager, page, outcome.settled, parked)
+        settled = len(outcome.settled)
+        duplicates = len(page.events) - settled - len(parked)
+        return Settled(settled, outcome.credits, duplicates, parked, incidents)
+
+    def retry(self, ids: Collection[int] | None = None) -> parking.Retried:
+        """Tries parked events again: these, or all."""
+        return parking.retry(self._database, ids)
+
+    def dismiss(self, ids: Collection[int]) -> int:
+        """Takes events that will never settle off the list. They are kept, and can be retried."""
+        with self._database.write() as session:
+            return parking.dismiss(session, ids)
+
+    def blocklist(self, manager: str, *, above: int = 0) -> blocking.Blocklist:
+        """The payers that `manager` must refuse, under a version higher than `above`."""
+        return blocking.blocklist(self._database, manager_origin(manager), above)
+
+    # Reports. An iterator reads one snapshot as it goes, in bounded memory.
+
+    def balance(self, account: str) -> reports.Balance:
+        with self._database.read() as session:
+            return reports.balance(session, account)
+
+    def balances(self) -> reports.Balances:
+        with self._database.read() as session:
+            return reports.balances(session)
+
+    def statement(
+        self, account: str, *, since: date | None = None, until: date | None = None
+    ) -> Iterator[reports.Line]:
+        with self._database.read() as session:
+            for line in reports.statement(session, find_account(session, account).id):
+                if reports.within(line.time.date(), since, until):
+                    yield line
+
+    def earnings(
+        self,
+        by: Sequence[str] = reports.GROUPINGS,
+        *,
+        owner: str | None = None,
+        since: date | None = None,
+        until: date | None = None,
+    ) -> list[reports.Earnings]:
+        with self._database.read() as session:
+            return reports.earnings(session, by, owner, since, until)
+
+    def invoices(self) -> Iterator[reports.Invoice]:
+        with self._database.read() as session:
+            yield from reports.invoices(session)
+
+    def apps(self) -> list[registry.Registration]:
+        with self._database.read() as session:
+            return registry.in_force(session)
+
+    def parked(self, *, everything: bool = False) -> Iterator[parking.Parked]:
+        """With `everything`, also those since settled or dismissed."""
+        with self._database.read() as session:
+            yield from parking.listing(session, everything=everything)
+
+    def parked_count(self) -> int:
+        with self._database.read() as session:
+            return parking.count(session)
+
+    def incidents(self) -> Iterator[continuity.Incident]:
+        with self._database.read() as session:
+            yield from continuity.listing(session)
+
+    def audit(self) -> audit.Audit:
+        """Recomputes every balance. Check `.ok`."""
+        with self._database.read() as session:
+            return audit.audit(session)

@@ -1,0 +1,1 @@
+"""Alembic's script folder. A released version is never edited: add the next one."""

@@ -1,0 +1,135 @@
+"""Events that could not be settled. They are kept for ever, and can be tried again."""
+
+import hashlib
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Any
+
+import sqlalchemy as sa
+
+from tollhouse.ledger.database import Database, Session
+from tollhouse.ledger.errors import LedgerError
+from tollhouse.ledger.events import Event, read_event
+from tollhouse.ledger.money import MAX_INTEGER
+from tollhouse.ledger.schema import parked
+from tollhouse.ledger.settlement import Refused, settle
+
+# Events retried in one transaction, which bounds memory and lets the puller in between.
+RETRY_BATCH = 10_000
+
+
+class State(StrEnum):
+    PARKED = "parked"
+    SETTLED = "settled"
+    DISMISSED = "dismissed"
+
+
+@dataclass(frozen=True, slots=True)
+class Parked:
+    id: int
+    time: datetime
+    manager: str
+    state: str
+    reason: str
+    detail: str
+    event: str  # JSON
+
+
+@dataclass(slots=True)
+class Retried:
+    settled: int = 0
+    parked: int = 0
+
+
+def never_parked(
+    session: Session, manager: str, events: Iterable[Event]
+) -> dict[bytes, tuple[Event, str]]:
+    """Those of `events` that are not on record, each with its text, by fingerprint."""
+    new = {}
+    for event in events:
+        text = event.text
+        new[hashlib.sha256(f"{manager} {text}".encode()).digest()] = event, text
+    for (known,) in session.among(sa.select(parked.c.fingerprint), parked.c.fingerprint, new):
+        del new[known]
+    return new
+
+
+def park(session: Session, manager: str, refused: Sequence[Refused]) -> list[Refused]:
+    """Returns those that were not parked already."""
+    refusals = {id(each.event): each for each in refused}
+    new = never_parked(session, manager, (each.event for each in refused))
+    rows = []
+    for number, (fingerprint, (event, text)) in enumerate(new.items(), session.next_id(parked)):
+        why = refusals[id(event)]
+        state = State.PARKED.value
+        rows.append(
+            (number, fingerprint, manager, text, why.reason.value, why.detail, state, session.now)
+        )
+    session.append(parked, rows)
+    return [refusals[id(event)] for event, _ in new.values()]
+
+
+def listing(session: Session, *, everything: bool) -> Iterator[Parked]:
+    query = parked.select().order_by(parked.c.id)
+    for row in session.stream(query if everything else query.filter_by(state=State.PARKED)):
+        time = datetime.fromtimestamp(row.time, UTC)
+        yield Parked(row.id, time, row.manager, row.state, row.reason, row.detail, row.event)
+
+
+def count(session: Session) -> int:
+    query = sa.select(sa.func.count()).where(parked.c.state == State.PARKED)
+    return session.execute(query).scalar_one()
+
+
+def retry(database: Database, ids: Collection[int] | None) -> Retried:
+    """Tries these events, even if dismissed, or else all that are parked."""
+    retried = Retried()
+    if ids is not None:
+        with database.write() as session:
+            _retry_rows(session, _unsettled(session, ids), retried)
+        return retried
+    waiting = parked.select().filter_by(state=State.PARKED).order_by(parked.c.id)
+    after = 0
+    while True:
+        with database.write() as session:
+            rows = session.execute(waiting.where(parked.c.id > after).limit(RETRY_BATCH)).all()
+            _retry_rows(session, rows, retried)
+        if len(rows) < RETRY_BATCH:
+            return retried
+        after = rows[-1].id
+
+
+def dismiss(session: Session, ids: Collection[int]) -> int:
+    unsettled = [row.id for row in _unsettled(session, ids)]
+    session.among(parked.update().values(state=State.DISMISSED), parked.c.id, unsettled)
+    return len(unsettled)
+
+
+def _unsettled(session: Session, ids: Collection[int]) -> list[Any]:
+    possible = {number for number in ids if 0 < number <= MAX_INTEGER}
+    rows = session.among(parked.select().order_by(parked.c.id), parked.c.id, possible)
+    if unknown := set(ids) - {row.id for row in rows}:
+        raise LedgerError(f"there is no parked event {min(unknown)}")
+    return [row for row in rows if row.state != State.SETTLED]
+
+
+def _retry_rows(session: Session, rows: Sequence[Any], retried: Retried) -> None:
+    by_manager: dict[str, list[Any]] = {}
+    for row in rows:
+        by_manager.setdefault(row.manager, []).append(row)
+    for manager, waiting in by_manager.items():
+        events = [read_event(row.event) for row in waiting]
+        refused = {id(each.event): each for each in settle(session, manager, events).refused}
+        settled, reworded = [], []
+        for row, event in zip(waiting, events, strict=True):
+            if (again := refused.get(id(event))) is None:
+                settled.append(row.id)
+            elif (again.reason, again.detail) != (row.reason, row.detail):
+                now = row._asdict() | {"reason": again.reason.value, "detail": again.detail}
+                reworded.append(tuple(now.values()))
+        session.among(parked.update().values(state=State.SETTLED), parked.c.id, settled)
+        session.upsert(parked, reworded)
+        retried.settled += len(settled)
+        retried.parked += len(refused)
