@@ -83,7 +83,7 @@ class Bundle(Struct, frozen=True, forbid_unknown_fields=True):
             document = msgspec.json.decode(read_text(Path(path), MOST_BYTES), type=dict[str, Any])
             if (version := document.pop("version", None)) != VERSION:
                 raise ReceiptError(
-                    f"{path}: its version is {version}; this program reads {VERSION}"
+                    f"{path}: its version is {version!r}; this program reads {VERSION}"
                 )
             checksum = document.pop("sha256", None)
             bundle = msgspec.convert(document, cls)

@@ -71,8 +71,12 @@ class Policy(_Table, frozen=True, kw_only=True):
     def load(cls, path: str | os.PathLike[str]) -> Self:
         try:
             document = tomllib.loads(read_text(Path(path)))
-            if (version := document.pop("version", VERSION)) != VERSION:
-                raise PolicyError(f"{path}: its version is {version}; this program reads {VERSION}")
+            if "version" not in document:  # as in an empty file, which would pin nothing
+                raise PolicyError(f"{path}: a policy starts with `version = {VERSION}`")
+            if (version := document.pop("version")) != VERSION:
+                raise PolicyError(
+                    f"{path}: its version is {version!r}; this program reads {VERSION}"
+                )
             return msgspec.convert(document, cls)
         except RecursionError as error:
             raise PolicyError(f"{path}: nested too deeply") from error

@@ -124,7 +124,7 @@ def test_a_policy_is_applied_in_full(tmp_path, monkeypatch):
     (tmp_path / "report").write_bytes(amd.report(bytes(64)))
     (tmp_path / "chain").write_bytes(certificates.pem(amd.vcek, amd.ask, amd.ark))
     (tmp_path / "crl").write_bytes(amd.crl())
-    (tmp_path / "policy").write_text("")
+    (tmp_path / "policy").write_text("version = 1")
     given = (tmp_path / "report", "--json", "--collateral", tmp_path / "chain")
     assert failed(run(*given)) == []
     assert failed(run(*given, "--policy", tmp_path / "policy")) == ["revocation", "measurements"]

@@ -28,6 +28,7 @@ def test_a_saved_policy_reads_back(tmp_path, policy, encoding, newline):
     ("content", "words"),
     [
         (b"version = 2", "version is 2"),
+        (b"", "starts with `version = 1`"),
         (b"image_digest = []", "unknown field `image_digest`"),
         (b"allow_simulated = true", "unknown field `allow_simulated`"),
         (b'image_digests = ["latest"]', "image_digests[0]"),
@@ -43,7 +44,8 @@ def test_a_saved_policy_reads_back(tmp_path, policy, encoding, newline):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_policy_names_the_file_and_field(tmp_path, content, words):
-    (tmp_path / "policy.toml").write_bytes(content)
+    start = b"version = 1\n" if content and not content.startswith(b"version") else b""
+    (tmp_path / "policy.toml").write_bytes(start + content)
     with pytest.raises(PolicyError, match=r"policy\.toml: ") as caught:
         Policy.load(tmp_path / "policy.toml")
     assert words in str(caught.value)

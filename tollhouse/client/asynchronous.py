@@ -42,6 +42,7 @@ from tollhouse.manifest.routes import BadPath, route_key
 Token = str | Callable[[], str | Awaitable[str]]
 
 ATTEMPTS = 4  # each after a refusal that proves the app never got the request
+_WALLET_PROOF = "x-privasys-wallet-proof"
 _OUT_OF_DATE = ("misdirected", "approval_required", "approval_mismatch")
 
 
@@ -263,7 +264,7 @@ class _Call:
     def _may_be_exempt(self, offer: Offer | None) -> bool:
         """Sent with no approval, such a call is free or refused, and never charged."""
         price = offer.tool.price if offer else None
-        wallet = "x-privasys-wallet-proof" in self._message.names
+        wallet = _WALLET_PROOF in self._message.names
         return wallet and price is not None and price.free_for_wallet
 
     async def _header_lines(self) -> bytes:
@@ -275,6 +276,9 @@ class _Call:
             lines += b"X-Billing-Approved: %d credits\r\n" % self._hold.offer.credits
             if self._options.get("receipt"):
                 lines += b"X-Billing-Receipt: request\r\n"
+        elif _WALLET_PROOF in self._message.names:
+            # Without this header, a Wasm app would take an approval from the JSON body.
+            lines += b"X-Billing-Approved: 0 credits\r\n"
         return lines
 
     async def _send(self, link: Link, lines: bytes) -> AsyncStream:

@@ -43,11 +43,12 @@ class Witness:
         if not isinstance(key, ec.EllipticCurvePublicKey) or presented.manifest is None:
             raise ReceiptError("this leaf cannot sign receipts")
         receipt = read_receipt(compact, key)
+        if receipt.manifest_hash != attestation.manifest_hash:  # as in a replay
+            raise ReceiptError("the price list under which the call was made is no longer served")
         observed: Sequence[tuple[str, object]] = (
             ("call_id", call_id),
             ("credits", self._offer.credits),
             ("image_digest", attestation.image_digest),
-            ("manifest_hash", attestation.manifest_hash),
             ("profile", attestation.profile),
             ("request_hash", self._request.digest()),
             ("response_hash", self._response.digest()),
