@@ -95,9 +95,9 @@ def _checked(document: dict[str, Any], folder: Path) -> Config:
     _check_listen(config.listen)
     _check_distinct(config.apps)
     for name in ("issuer", "wallet_provider"):
-        if url := getattr(config.auth, name):
-            if problem := key_url_problem(url, development=config.development):
-                raise ConfigError(f"`auth.{name}` {problem}")
+        url = getattr(config.auth, name)
+        if url and (problem := key_url_problem(url, development=config.development)):
+            raise ConfigError(f"`auth.{name}` {problem}")
     for origin in config.cors.origins:
         parts = urlsplit(origin)
         if origin != "*" and (not parts.netloc or origin != f"{parts.scheme}://{parts.netloc}"):

@@ -6,7 +6,7 @@ Reply, and every runtime turns a Request into an Answer. So one gate serves them
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Protocol
 
 import msgspec
@@ -15,6 +15,7 @@ from tollhouse.proxy.headers import Headers, sort_request_headers
 
 if TYPE_CHECKING:
     from tollhouse.proxy.leaves import Leaf
+    from tollhouse.proxy.logs import RequestRecord
 
 JSON = (b"Content-Type", b"application/json")
 PLAIN = (b"Content-Type", b"text/plain; charset=utf-8")
@@ -22,22 +23,33 @@ NO_STORE = (b"Cache-Control", b"no-store")
 
 
 class Refusal(Exception):
-    """We answer this request ourselves, and say why. `code` is stable; the message is for people."""
+    """We answer this request ourselves. `code` is stable; the message is for people."""
 
     def __init__(
-        self, status: int, code: str, message: str, headers: Headers = (), *, plain: bool = False
+        self,
+        status: int,
+        code: str,
+        message: str,
+        headers: Headers = (),
+        plain: bool = False,
+        details: Mapping[str, object] | None = None,
     ) -> None:
+        self.args = (status, code, message, headers, plain, details)  # so that it pickles
         self.status = status
         self.code = code
         self.message = message
         self.headers = headers
         self.plain = plain
+        self.details = details or {}
 
     def render(self) -> tuple[int, Headers, bytes]:
-        if self.plain:
-            return self.status, [PLAIN, NO_STORE, *self.headers], f"{self.message}\n".encode()
-        body = msgspec.json.encode({"error": self.message, "code": self.code})
-        return self.status, [JSON, NO_STORE, *self.headers], body + b"\n"
+        text = self.message.encode(errors="replace")
+        body = text
+        if not self.plain:
+            body = msgspec.json.encode({"error": text.decode(), "code": self.code, **self.details})
+        ours = (b"X-Tollhouse-Refusal", self.code.encode())
+        headers = [PLAIN if self.plain else JSON, NO_STORE, ours, *self.headers]
+        return self.status, headers, body + b"\n"
 
 
 def retry_after(seconds: int) -> Headers:
@@ -72,7 +84,8 @@ class Peer(Protocol):
     address: str
     leaf: Leaf
     attestation: str  # the mode last served here: none, deterministic, challenge or batched
-    gone: bool
+    record: RequestRecord  # what the log and the metrics will say of the current request
+    gone: bool  # whether the caller hung up or stalled; false if we cut the connection
     run_on: bool  # set it, and the current call is not cancelled when the caller leaves
 
     def export_keying_material(self, label: bytes, context: bytes) -> bytes: ...
@@ -101,6 +114,7 @@ class Request:
         "subject",
         "subject_pays",
         "target",
+        "websocket",
     )
 
     def __init__(
@@ -120,8 +134,9 @@ class Request:
         self.leg = leg  # attested, sealed or public
         self.subject: str | None = None  # the user that a sealed session vouches for
         self.subject_pays = False
+        self.websocket = False  # if so, `body` is what the caller sends after the handshake
         # `fields` holds the headers that we read, by lower-case name, with repeats joined by
-        # commas. `passed` holds the rendered lines that may go to the app as they are.
+        # commas. `passed` holds those that may go to the app as they are.
         self.fields, self.passed = sort_request_headers(headers)
 
     @property
@@ -154,7 +169,9 @@ class Reply(Protocol):
     are recorded after that, so a crash can only undercharge.
     """
 
-    started: bool  # whether the caller has been sent the head
+    @property
+    def started(self) -> bool:
+        """Whether the caller has been sent the head."""
 
     async def send(
         self, status: int, headers: Headers, body: bytes, more: bool = False, reason: bytes = b""
@@ -168,12 +185,37 @@ class Reply(Protocol):
         """Ends the reply so that it cannot be taken for complete."""
 
 
+class ReplyFilter:
+    """A Reply that hands everything to another. Subclasses change what they need to."""
+
+    def __init__(self, inner: Reply) -> None:
+        self._inner = inner
+
+    @property
+    def started(self) -> bool:
+        return self._inner.started
+
+    def rewrite(self, status: int, headers: Headers) -> Headers:
+        return headers
+
+    async def send(
+        self, status: int, headers: Headers, body: bytes, more: bool = False, reason: bytes = b""
+    ) -> None:
+        await self._inner.send(status, self.rewrite(status, headers), body, more, reason)
+
+    async def write(self, piece: bytes, more: bool) -> None:
+        await self._inner.write(piece, more)
+
+    def abort(self) -> None:
+        self._inner.abort()
+
+
 class Answer(Protocol):
     """What the app said. Its head has arrived; its body may still be coming."""
 
     status: int
     reason: bytes
-    headers: Sequence[tuple[bytes, bytes]]
+    headers: list[tuple[bytes, bytes]]
     complete: bool  # whether `take` has nothing more to wait for
 
     def take(self) -> bytes:
@@ -194,7 +236,7 @@ class WholeAnswer:
 
     def __init__(self, status: int, headers: Headers, body: bytes) -> None:
         self.status = status
-        self.headers = headers
+        self.headers = list(headers)
         self._body = body
 
     def take(self) -> bytes:
@@ -222,3 +264,11 @@ Handler = Callable[[Request, Reply], Awaitable[None]]
 
 async def send_json(reply: Reply, document: object, status: int = 200) -> None:
     await reply.send(status, [JSON, NO_STORE], msgspec.json.encode(document) + b"\n")
+
+
+async def refuse(request: Request, reply: Reply, refusal: Refusal) -> None:
+    request.peer.record.code = refusal.code
+    if reply.started:
+        reply.abort()
+    else:
+        await reply.send(*refusal.render())

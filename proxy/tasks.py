@@ -1,7 +1,7 @@
-"""Cancellation that leaves nothing half done."""
+"""Background tasks, and cancellation that leaves nothing half done."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -26,3 +26,12 @@ async def cancel(tasks: Iterable[asyncio.Task[Any] | None]) -> None:
     cancelled = [task for task in tasks if task and task.cancel()]
     if cancelled:
         await asyncio.wait(cancelled)
+
+
+class Tasks(set[asyncio.Task[Any]]):
+    """Holds tasks until they end, since the event loop keeps only weak references to them."""
+
+    def start(self, work: Coroutine[Any, Any, object]) -> None:
+        task = asyncio.create_task(work)
+        self.add(task)
+        task.add_done_callback(self.discard)

@@ -1,0 +1,1 @@
+"""The fee store, and what is stored with it: idempotency keys, receipts and blocked payers."""

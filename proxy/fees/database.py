@@ -1,0 +1,196 @@
+"""One SQLite file, and the one thread that touches it.
+
+Whatever waits when the thread is free goes into one transaction, which is synced before anyone
+hears of its outcome.
+"""
+
+import asyncio
+import contextlib
+import queue
+import secrets
+import sqlite3
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tollhouse.proxy.logs import log
+
+FORMAT_VERSION = 1
+_SCHEMA = """
+CREATE TABLE state (name TEXT PRIMARY KEY, value NOT NULL) WITHOUT ROWID;
+CREATE TABLE fees (seq INTEGER PRIMARY KEY AUTOINCREMENT, app TEXT NOT NULL, event TEXT NOT NULL);
+CREATE TABLE backlog (app TEXT PRIMARY KEY, count INTEGER NOT NULL) WITHOUT ROWID;
+CREATE TABLE keys (
+    id BLOB NOT NULL UNIQUE, call_id TEXT NOT NULL, request BLOB, expires REAL NOT NULL
+);
+CREATE INDEX keys_by_age ON keys (expires);
+CREATE TABLE kept (
+    id BLOB NOT NULL UNIQUE, owed INTEGER NOT NULL, expires REAL NOT NULL, size INTEGER NOT NULL,
+    content BLOB NOT NULL
+);
+CREATE INDEX kept_by_age ON kept (owed, expires);
+CREATE TABLE used (id BLOB PRIMARY KEY, expires REAL NOT NULL) WITHOUT ROWID;
+CREATE INDEX used_by_age ON used (expires);
+INSERT INTO state VALUES ('keys', 0), ('kept_bytes', 0);
+CREATE TRIGGER key_added AFTER INSERT ON keys BEGIN
+    UPDATE state SET value = value + 1 WHERE name = 'keys'; END;
+CREATE TRIGGER key_removed AFTER DELETE ON keys BEGIN
+    UPDATE state SET value = value - 1 WHERE name = 'keys'; END;
+CREATE TRIGGER kept_added AFTER INSERT ON kept BEGIN
+    UPDATE state SET value = value + new.size WHERE name = 'kept_bytes'; END;
+CREATE TRIGGER kept_removed AFTER DELETE ON kept BEGIN
+    UPDATE state SET value = value - old.size WHERE name = 'kept_bytes'; END;
+"""
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+Result = TypeVar("Result")
+Work = Callable[[sqlite3.Connection], Result]
+
+
+class StoreError(Exception):
+    """The store cannot be opened, read or written. Nothing that was asked for has been changed."""
+
+
+class _Damaged(Exception):
+    pass
+
+
+@dataclass(slots=True)
+class _Job:
+    work: Work[Any]
+    writes: bool
+    future: asyncio.Future[Any]
+    outcome: object = None
+
+
+def read_state(connection: sqlite3.Connection, name: str) -> Any:
+    row = connection.execute("SELECT value FROM state WHERE name = ?", (name,)).fetchone()
+    return row[0] if row else None
+
+
+def write_state(connection: sqlite3.Connection, name: str, value: object) -> None:
+    connection.execute("INSERT OR REPLACE INTO state VALUES (?, ?)", (name, value))
+
+
+class Database:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._connection: sqlite3.Connection | None = None
+        self._loop = asyncio.get_running_loop()
+        self._thread = threading.Thread(target=self._run, name="fees", daemon=True)
+        self._thread.start()
+
+    def write(self, work: Work[Result]) -> asyncio.Future[Result]:
+        """Runs `work` in a transaction, after all that was asked for before."""
+        return self._add(work, writes=True)
+
+    def read(self, work: Work[Result]) -> asyncio.Future[Result]:
+        """Sees every write asked for before, and only what is synced. Works on a full disk."""
+        return self._add(work, writes=False)
+
+    async def close(self) -> None:
+        self._jobs.put(None)
+        await asyncio.to_thread(self._thread.join)
+
+    def _add(self, work: Work[Result], writes: bool) -> asyncio.Future[Result]:
+        future: asyncio.Future[Result] = self._loop.create_future()
+        self._jobs.put(_Job(work, writes, future))
+        return future
+
+    def _run(self) -> None:
+        closing = False
+        while not closing:
+            taken = [self._jobs.get()]
+            taken += [self._jobs.get() for _ in range(self._jobs.qsize())]
+            closing = None in taken
+            jobs = [job for job in taken if job]
+            if writes := [job for job in jobs if job.writes]:
+                self._attempt(writes, "BEGIN IMMEDIATE")
+            for job in jobs:
+                if not job.writes:
+                    self._attempt([job], "BEGIN")
+        self._disconnect()
+
+    def _attempt(self, jobs: list[_Job], begin: str) -> None:
+        try:
+            connection = self._connection = self._connection or self._open()
+            with connection:
+                connection.execute(begin)
+                for job in jobs:
+                    job.outcome = job.work(connection)
+        except Exception as error:
+            if _is_damage(error):
+                with contextlib.suppress(OSError):
+                    self._set_aside(error)
+            for job in jobs:
+                job.outcome = StoreError(f"{self._path}: {error}")
+        self._loop.call_soon_threadsafe(_report, jobs)
+
+    def _open(self) -> sqlite3.Connection:
+        try:
+            return _connect(self._path)
+        except (sqlite3.DatabaseError, _Damaged) as error:
+            if not _is_damage(error):
+                raise
+            self._set_aside(error)
+            return _connect(self._path)
+
+    def _set_aside(self, damage: Exception) -> None:
+        """Keeps a damaged store for whoever can mend it. The next one starts a new epoch."""
+        aside = f"{self._path}.damaged-{datetime.now(UTC):%Y%m%dT%H%M%S.%f}"
+        for suffix in ("-wal", "-shm", ""):
+            with contextlib.suppress(FileNotFoundError):
+                Path(f"{self._path}{suffix}").rename(aside + suffix)
+        self._disconnect()
+        log("fee_store_set_aside", moved_to=aside, reason=str(damage))
+
+    def _disconnect(self) -> None:
+        if connection := self._connection:
+            self._connection = None
+            connection.close()
+
+
+def _is_damage(error: Exception) -> bool:
+    return isinstance(error, _Damaged) or getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    if path.exists():
+        _check(path)
+    connection = sqlite3.connect(path, isolation_level=None)
+    try:
+        connection.execute("PRAGMA journal_mode = WAL")
+        connection.execute("PRAGMA synchronous = FULL")
+        if not connection.execute("PRAGMA user_version").fetchone()[0]:
+            connection.executescript(
+                f"BEGIN; {_SCHEMA} INSERT INTO state VALUES ('epoch', '{secrets.token_hex(16)}');"
+                f" PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"
+            )
+    except sqlite3.Error:
+        connection.close()
+        raise
+    return connection
+
+
+def _check(path: Path) -> None:
+    # Read-only, because closing a writable connection folds the log into the file and deletes it.
+    with contextlib.closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as db:
+        version = db.execute("PRAGMA user_version").fetchone()[0]
+        if version > FORMAT_VERSION:
+            raise StoreError(f"its format is {version}, from a later release of Tollhouse")
+        if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+            raise _Damaged(verdict)
+
+
+def _report(jobs: list[_Job]) -> None:
+    for job in jobs:
+        if job.future.done():
+            continue
+        if isinstance(job.outcome, StoreError):
+            job.future.set_exception(job.outcome)
+        else:
+            job.future.set_result(job.outcome)

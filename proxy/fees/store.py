@@ -1,0 +1,249 @@
+"""The hub's side of fees: it lends slots in the ring to workers, and stores what they record."""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from sqlite3 import Connection
+from typing import Protocol
+
+from tollhouse.proxy.exchange import Refusal, retry_after
+from tollhouse.proxy.fees import keys, ring
+from tollhouse.proxy.fees.database import Database, Result, StoreError, Work, write_state
+from tollhouse.proxy.logs import log
+from tollhouse.proxy.settings import Limits
+
+_LARGEST_LOAN = 512
+_RETRY_SECONDS = 0.5
+_EXPIRE_EVERY_SECONDS = 30
+
+
+def billing_backlog() -> Refusal:
+    return Refusal(503, "billing_backlog", "billing backlog: retry shortly", retry_after(30))
+
+
+@dataclass(slots=True)
+class Batch:
+    """What a worker hands in. It is stored whole or not at all."""
+
+    takings: list[ring.Takings] = field(default_factory=list)
+    endings: list[keys.KeyEnding] = field(default_factory=list)
+    receipts: list[tuple[bytes, bytes]] = field(default_factory=list)
+
+    def slots(self) -> Counter[str]:
+        slots = Counter(ending.fee_if_kept.app for ending in self.endings if ending.fee_if_kept)
+        for takings in self.takings:
+            slots[takings.app] += takings.count
+        return slots
+
+
+class Borrower(Protocol):
+    """A worker's till."""
+
+    def grant(self, app: str, slots: int) -> None: ...
+
+    def set_writable(self, writable: bool) -> None: ...
+
+    async def hand_in(self, return_slots_of: str | None = None) -> None: ...
+
+
+class FeeStore:
+    def __init__(self, path: Path, capacity: int, limits: Limits) -> None:
+        self.credits_charged: Counter[str] = Counter()
+        self.writable = True
+        self._database = Database(path)
+        self._capacity = capacity
+        self._limits = limits
+        self._stored: Counter[str] = Counter()
+        self._unstored: Counter[str] = Counter()
+        self._failed: list[Batch] = []
+        self._borrowers: dict[int, Borrower] = {}
+        self._lent: dict[int, Counter[str]] = {}
+        self._upkeep: asyncio.Task[None] | None = None
+
+    async def open(self) -> None:
+        self._stored = await self._database.read(ring.backlog)
+        self._upkeep = asyncio.create_task(self._keep_up())
+
+    async def close(self) -> int:
+        """Returns how many fees could not be stored."""
+        if self._upkeep:
+            self._upkeep.cancel()
+        with contextlib.suppress(StoreError):
+            await self._database.read(ring.backlog)  # every earlier write has been tried by then
+            await self._retry()
+        await self._database.close()
+        return self._unstored.total()
+
+    @property
+    def backlog(self) -> Counter[str]:
+        return self._stored + self._unstored
+
+    # Slots.
+
+    def join(self, worker: int, borrower: Borrower) -> None:
+        self._borrowers[worker] = borrower
+        self._lent[worker] = Counter()
+        borrower.set_writable(self.writable)
+
+    def leave(self, worker: int) -> None:
+        self._borrowers.pop(worker, None)
+        self._lent.pop(worker, None)
+
+    async def lend(self, worker: int, app: str) -> bool:
+        """Grants the worker some of the app's free slots, if there are any."""
+        if self._room(app) <= 0 and any(lent[app] for lent in self._lent.values()):
+            await self.collect(return_slots_of=app)
+        room = self._room(app)
+        if room <= 0 or worker not in self._lent:
+            return False
+        slots = max(1, min(_LARGEST_LOAN, room // (8 * len(self._lent))))
+        self._lent[worker][app] += slots
+        self._borrowers[worker].grant(app, slots)
+        return True
+
+    def _room(self, app: str) -> int:
+        lent = sum(lent[app] for lent in self._lent.values())
+        return self._capacity - self._stored[app] - self._unstored[app] - lent
+
+    def take_back(self, worker: int, app: str, slots: int) -> None:
+        if worker in self._lent:
+            self._lent[worker][app] -= slots
+
+    # Writing.
+
+    async def collect(self, return_slots_of: str | None = None) -> None:
+        """Has every worker hand in what it holds, so that the next read sees it."""
+        asked = [borrower.hand_in(return_slots_of) for borrower in self._borrowers.values()]
+        await asyncio.gather(*asked, return_exceptions=True)
+
+    def submit(self, worker: int, batch: Batch) -> None:
+        slots = batch.slots()
+        for app, count in slots.items():
+            self.take_back(worker, app, count)
+        self._unstored += slots
+        self._store([batch])
+
+    def _store(self, batches: list[Batch]) -> asyncio.Future[list[ring.Takings]]:
+        def work(connection: Connection) -> list[ring.Takings]:
+            return [each for batch in batches for each in _write(connection, batch, self._limits)]
+
+        def done(written: asyncio.Future[list[ring.Takings]]) -> None:
+            if error := written.exception():
+                self._failed += batches
+                self._set_writable(False, error)
+                return
+            for batch in batches:
+                self._unstored -= batch.slots()
+            for takings in written.result():
+                self.credits_charged[takings.app] += takings.credits
+
+        written = self._change_ring(work)
+        written.add_done_callback(done)
+        return written
+
+    def _change_ring(self, work: Work[Result]) -> asyncio.Future[Result]:
+        """Also notes the backlog, by a callback, so that counts apply in the order taken."""
+        counted: list[Counter[str]] = []
+
+        def counting(connection: Connection) -> Result:
+            result = work(connection)
+            counted.append(ring.backlog(connection))
+            return result
+
+        def done(written: asyncio.Future[Result]) -> None:
+            if not written.exception():
+                self._stored = counted[0]
+
+        written = self._database.write(counting)
+        written.add_done_callback(done)
+        return written
+
+    def _set_writable(self, writable: bool, error: BaseException | None = None) -> None:
+        if writable != self.writable:
+            self.writable = writable
+            log("fee_store_writable" if writable else "fee_store_unwritable", error=error)
+            for borrower in self._borrowers.values():
+                borrower.set_writable(writable)
+
+    async def _retry(self) -> None:
+        failed, self._failed = self._failed, []
+        await asyncio.shield(self._store(failed))
+        await self._database.write(lambda c: write_state(c, "last_recovery", time.time()))
+        if not self._failed:
+            self._set_writable(True)
+
+    async def _keep_up(self) -> None:
+        loop = asyncio.get_running_loop()
+        next_expiry = 0.0
+        while True:
+            with contextlib.suppress(StoreError):
+                if not self.writable:
+                    await self._retry()
+                elif loop.time() >= next_expiry:
+                    wait = min(_EXPIRE_EVERY_SECONDS, self._limits.stored_answer_seconds)
+                    next_expiry = loop.time() + wait
+                    while await self._database.write(keys.expire_some):
+                        pass
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def write(self, work: Work[Result]) -> Result:
+        return await self._or_refuse(self._database.write(work))
+
+    async def read(self, work: Work[Result]) -> Result:
+        return await self._or_refuse(self._database.read(work))
+
+    async def _or_refuse(self, asked: asyncio.Future[Result]) -> Result:
+        try:
+            return await asked
+        except StoreError as error:
+            self._set_writable(False, error)
+            raise billing_backlog() from None
+
+    # What workers and the management API ask for.
+
+    async def claim_key(self, key: bytes, claimant: keys.Holder) -> keys.Holder | None:
+        """The call that already has the key, or None once the claimant's hold on it is synced."""
+
+        def work(connection: Connection) -> keys.Holder | keys.TooManyKeys | None:
+            return keys.claim(connection, key, claimant, self._limits)
+
+        holder = await self.write(work)
+        if isinstance(holder, keys.Holder) and holder.answer is None:
+            await self.collect()  # it may have ended a moment ago
+            holder = await self.write(work)
+        if isinstance(holder, keys.TooManyKeys):
+            message = "too many idempotency keys are stored: retry later, or without a key"
+            raise Refusal(503, "too_many_keys", message, retry_after(30))
+        return holder
+
+    async def fetch_kept(self, name: bytes) -> bytes | None:
+        await self.collect()
+        return await self.read(lambda connection: keys.fetch(connection, name))
+
+    async def first_use(self, name: bytes, expires: float) -> bool:
+        """True once for each name, until the Unix time `expires`, also across restarts."""
+        return await self.write(lambda connection: keys.first_use(connection, name, expires))
+
+    async def pull(self, ack: ring.Ack | None, after: int, limit: int) -> bytes:
+        await self.collect()
+        if ack and (last := await self.read(lambda c: ring.acknowledged_up_to(c, ack))):
+            drop = partial(ring.drop_some, epoch=ack.epoch, last=last)
+            while await self._or_refuse(asyncio.shield(self._change_ring(drop))):
+                pass
+        return await self.read(lambda connection: ring.page(connection, after, limit))
+
+
+def _write(connection: Connection, batch: Batch, limits: Limits) -> list[ring.Takings]:
+    earned = list(batch.takings)
+    for ending in batch.endings:
+        if keys.end(connection, ending, limits) and ending.fee_if_kept:
+            earned.append(ring.Takings.of([ending.fee_if_kept]))
+    for name, receipt in batch.receipts:
+        keys.keep(connection, name, receipt, limits)
+    for takings in earned:
+        ring.append(connection, takings)
+    return earned

@@ -1,0 +1,138 @@
+"""Which headers cross the proxy, in each direction."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+
+Headers = Sequence[tuple[bytes, bytes]]
+
+# What becomes of a request header. They combine, and zero means that it is dropped.
+_READ = 1
+_PASS = 2
+
+# RFC 9110, section 7.6.1. Each side of the proxy does its own framing.
+_HOP_BY_HOP = frozenset(
+    b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer"
+    b" transfer-encoding upgrade".split()
+)
+# We read these, and pass them on only by a decision made elsewhere.
+_HELD = frozenset(
+    b"authorization connection content-length expect idempotency-key sec-websocket-protocol"
+    b" transfer-encoding upgrade x-app-auth x-billing-approved x-billing-receipt x-forwarded-for"
+    b" x-privasys-edge x-privasys-sealed x-privasys-wallet-attestation"
+    b" x-privasys-wallet-proof".split()
+)
+_READ_AND_PASSED = frozenset((b"content-type", b"host", b"origin"))
+# An app would take these for our word, or would route by them instead of the path that we priced.
+_FORGED = re.compile(
+    rb"forwarded|x-(original-url|rewrite-url|real-ip|(billing|forwarded|tollhouse)-.*"
+    rb"|privasys-(sub|sub-via|transport|email|name|attestation|attestation-level"
+    rb"|configure-authorized|spend|spend-proof|peer-.*|voucher-(jti|provider|claims|rp-id)))"
+)
+_OURS_IN_ANSWERS = re.compile(
+    rb"x-(billing|tollhouse)-.*|idempotent-replayed"
+    rb"|x-privasys-(payer-refused|inner-status|transport)"
+)
+_TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+
+
+class _ByName(dict[bytes, tuple[int, bytes]]):
+    """Remembers the treatment and lower-case form of each name, as it was spelled."""
+
+    def __init__(self, treatment: Callable[[bytes, bytes], int]) -> None:
+        self._treatment = treatment
+
+    def __missing__(self, name: bytes) -> tuple[int, bytes]:
+        lower = name.lower()
+        # CGI and WSGI servers read `_` and `-` as one character.
+        found = self._treatment(lower, lower.replace(b"_", b"-")), lower
+        if len(name) <= 64:
+            if len(self) >= 2048:
+                self.clear()
+            self[name] = found
+        return found
+
+
+def _request_treatment(lower: bytes, dashed: bytes) -> int:
+    if lower in _HELD:
+        return _READ
+    if dashed in _HELD or dashed in _HOP_BY_HOP or _FORGED.fullmatch(dashed):
+        return 0
+    return _READ | _PASS if lower in _READ_AND_PASSED else _PASS
+
+
+def _answer_treatment(lower: bytes, dashed: bytes) -> int:
+    if lower == b"connection":
+        return _READ
+    if lower in _HOP_BY_HOP or _OURS_IN_ANSWERS.fullmatch(dashed):
+        return 0
+    return _READ | _PASS if lower == b"cache-control" else _PASS
+
+
+_REQUEST_NAMES = _ByName(_request_treatment)
+_ANSWER_NAMES = _ByName(_answer_treatment)
+
+
+def list_items(value: bytes) -> list[bytes]:
+    """The items of a comma-separated header value, in lower case."""
+    return [item.strip() for item in value.lower().split(b",")]
+
+
+def is_well_formed(name: bytes, value: bytes) -> bool:
+    """Whether a header that no HTTP parser has checked is safe to write into a message."""
+    return bool(_TOKEN.fullmatch(name)) and not _CONTROL.search(value)
+
+
+def render(headers: Iterable[tuple[bytes, bytes]]) -> bytes:
+    lines = b"\r\n".join(map(b": ".join, headers))
+    return lines + b"\r\n" if lines else b""
+
+
+def sort_request_headers(headers: Headers) -> tuple[dict[bytes, bytes], Headers]:
+    """The headers that we read, by lower-case name, and those that may go to the app."""
+    fields: dict[bytes, bytes] = {}
+    passed = []
+    for header in headers:
+        treatment, lower = _REQUEST_NAMES[header[0]]
+        if treatment & _PASS:
+            passed.append(header)
+        if treatment & _READ:
+            fields[lower] = fields[lower] + b", " + header[1] if lower in fields else header[1]
+    if b"connection" in fields:
+        return fields, _without_named(passed, fields[b"connection"])
+    return fields, passed
+
+
+def scrub_answer(headers: Headers, paid: bool) -> list[tuple[bytes, bytes]]:
+    passed = []
+    connection = b""
+    for header in headers:
+        treatment, lower = _ANSWER_NAMES[header[0]]
+        if treatment == _PASS:
+            passed.append(header)
+        elif lower == b"connection":
+            connection += header[1] + b","
+        elif treatment:
+            passed.append((header[0], _private(header[1])) if paid else header)
+    return _without_named(passed, connection) if connection else passed
+
+
+def _without_named(
+    headers: list[tuple[bytes, bytes]], connection: bytes
+) -> list[tuple[bytes, bytes]]:
+    if connection in (b"keep-alive", b"keep-alive,"):
+        return headers
+    named = set(list_items(connection)) - {b"host", b"content-length"}
+    return [header for header in headers if header[0].lower() not in named]
+
+
+def _private(cache_control: bytes) -> bytes:
+    """A shared cache must not hand a paid answer to someone who did not pay."""
+    kept = [
+        directive.strip()
+        for directive in cache_control.split(b",")
+        if directive.strip().lower().partition(b"=")[0] not in (b"public", b"s-maxage", b"")
+    ]
+    if not {b"private", b"no-store"} & {directive.lower() for directive in kept}:
+        kept.insert(0, b"private")
+    return b", ".join(kept)

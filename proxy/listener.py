@@ -1,0 +1,100 @@
+"""Accepts connections from the socket that all workers share, up to this worker's limit."""
+
+import asyncio
+import ipaddress
+import socket
+
+from tollhouse.proxy.deadlines import Deadlines
+from tollhouse.proxy.leaves import Leaves
+from tollhouse.proxy.metrics import Tally
+from tollhouse.proxy.server import Connection, HttpServer
+
+_PAUSE_SECONDS = 0.1  # after accepting has failed, as when descriptors have run out
+_LINGER_AT_EXIT_SECONDS = 0.2
+
+
+class Listener:
+    def __init__(
+        self,
+        sock: socket.socket,
+        server: HttpServer,
+        leaves: Leaves,
+        tally: Tally,
+        app_subnet: ipaddress.IPv4Network | None,
+    ) -> None:
+        self.connections: set[Connection] = set()
+        self._socket = sock
+        self._server = server
+        self._leaves = leaves
+        self._tally = tally
+        self._app_subnet = app_subnet
+        self._loop = asyncio.get_running_loop()
+        limits = server.limits
+        self._deadlines = Deadlines(
+            min(
+                limits.handshake_seconds,
+                limits.head_seconds,
+                limits.idle_seconds,
+                limits.stall_seconds,
+            )
+        )
+
+    def start(self) -> None:
+        if self._socket.fileno() >= 0:
+            self._loop.add_reader(self._socket.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        # One at a time, so that the other workers get their share.
+        try:
+            sock, (address, *_) = self._socket.accept()
+        except (BlockingIOError, ConnectionAbortedError):
+            return
+        except OSError:
+            self._tally.connections_refused["no_descriptors"] += 1
+            self._loop.remove_reader(self._socket.fileno())
+            self._loop.call_later(_PAUSE_SECONDS, self.start)
+            return
+        address = address.removeprefix("::ffff:") if "." in address else address.partition("%")[0]
+        if reason := self._reason_to_refuse(address):
+            self._tally.connections_refused[reason] += 1
+            sock.close()
+            return
+        sock.setblocking(False)
+        tls = self._leaves.accept(sock)
+        connection = Connection(self._server, sock, address, tls, self._closed)
+        self.connections.add(connection)
+        self._deadlines.watch(connection)
+
+    def _reason_to_refuse(self, address: str) -> str | None:
+        if len(self.connections) >= self._server.limits.connections:
+            return "limit"
+        if self._app_subnet and ipaddress.ip_address(address) in self._app_subnet:
+            return "app_network"
+        return None
+
+    def _closed(self, connection: Connection) -> None:
+        self.connections.discard(connection)
+        self._deadlines.forget(connection)
+
+    async def drain(self, seconds: float) -> None:
+        """Stops accepting, lets calls in flight finish, and cuts whatever is left."""
+        self._loop.remove_reader(self._socket.fileno())
+        self._socket.close()
+        for connection in list(self.connections):
+            connection.close_after_reply()
+            if not connection.busy:
+                connection.wire.close()
+        await self._until_closed(seconds, only_busy=True)
+        await self._until_closed(_LINGER_AT_EXIT_SECONDS)
+        for connection in list(self.connections):
+            connection.cut()
+            if connection.task:
+                connection.task.cancel()
+        await self._until_closed(1)
+
+    async def _until_closed(self, seconds: float, only_busy: bool = False) -> None:
+        deadline = self._loop.time() + seconds
+        while self._loop.time() < deadline and any(
+            connection.busy or not only_busy for connection in self.connections
+        ):
+            await asyncio.sleep(0.01)

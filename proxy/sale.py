@@ -1,0 +1,119 @@
+"""An approved call, from dispatch to its fee. This is the only place where a fee is made.
+
+| How the call ends                               | Fee                       | Its key    |
+|-------------------------------------------------|---------------------------|------------|
+| 2xx, delivered whole                            | one                       | held       |
+| 2xx head sent, then the caller leaves or stalls | one                       | held       |
+| 2xx, caller left before the head, keyed         | one if the answer is kept | held       |
+| 2xx head sent, then the app or we break off     | none                      | held       |
+| any other status, complete                      | none                      | freed      |
+| the app was never reached                       | none                      | freed      |
+| anything else                                   | none                      | held       |
+"""
+
+import asyncio
+import os
+
+from tollhouse.proxy.apps import App
+from tollhouse.proxy.exchange import AppFault, Backend, CallerGone, Refusal, Reply, Request
+from tollhouse.proxy.fees.ring import Fee
+from tollhouse.proxy.fees.store import FeeStore
+from tollhouse.proxy.fees.till import Till
+from tollhouse.proxy.gate import price_text
+from tollhouse.proxy.headers import scrub_answer
+from tollhouse.proxy.idempotency import KeyedCall
+from tollhouse.proxy.receipts import Receipting
+from tollhouse.proxy.relay import relay
+from tollhouse.proxy.request_hash import hash_request
+from tollhouse.proxy.settings import Limits
+
+
+class Seller:
+    def __init__(self, till: Till, store: FeeStore, issuer: str, limits: Limits) -> None:
+        self._till = till
+        self._store = store
+        self._issuer = issuer
+        self._limits = limits
+
+    async def sell(
+        self,
+        app: App,
+        backend: Backend,
+        tool: str,
+        credits: int,
+        payer: str,
+        request: Request,
+        header_lines: bytes,
+        reply: Reply,
+    ) -> None:
+        """Runs the call. It takes over the slot that was reserved for it, however it ends."""
+        peer = request.peer
+        call_id = os.urandom(16).hex()
+        fee = Fee(
+            app.name,
+            tool,
+            call_id,
+            payer,
+            credits,
+            peer.record.time,
+            app.image_digest,
+            self._issuer,
+        )
+        keyed: KeyedCall | None = None
+        receipting: Receipting | None = None
+        earned = came_to_nothing = False
+        try:
+            key = request.fields.get(b"idempotency-key")
+            if key is not None or b"x-billing-receipt" in request.fields:
+                request_hash = await hash_request(request)
+                if b"x-billing-receipt" in request.fields:
+                    reply = receipting = Receipting(reply, request, request_hash, app, fee)
+                if key is not None:
+                    claimant = KeyedCall(reply, request, request_hash, fee, key, self._limits)
+                    if not await claimant.claim_or_replay(self._store, receipting):
+                        return
+                    reply = keyed = claimant
+
+            peer.record.call_id = call_id
+            encoded_id = call_id.encode()
+            try:
+                answer = await backend.send(
+                    request, b"%bX-Tollhouse-Call-Id: %b\r\n" % (header_lines, encoded_id)
+                )
+            except AppFault as fault:
+                came_to_nothing = not fault.reached
+                raise
+
+            succeeded = 200 <= answer.status < 300
+            try:
+                headers = scrub_answer(answer.headers, paid=succeeded)
+                if succeeded:
+                    headers.append((b"X-Billing-Charged", price_text(credits)))
+                    headers.append((b"X-Billing-Call-Id", encoded_id))
+                await relay(answer, headers, reply)
+                earned = succeeded
+            except (CallerGone, asyncio.CancelledError):
+                # Otherwise a stream would be free to whoever hangs up before its end.
+                earned = succeeded and reply.started and peer.gone
+                raise
+            except Refusal:
+                # The same goes for whoever spoils their own upload after the answer has begun.
+                earned = succeeded and reply.started
+                raise
+            finally:
+                came_to_nothing = not succeeded and answer.complete
+                answer.close()
+        finally:
+            delivered = earned and reply.started
+            if delivered:
+                peer.record.credits = credits
+                self._till.record(fee)
+            slot_used = delivered
+            if keyed:
+                ending = keyed.ending(earned, came_to_nothing, app.workload.manifest_hash)
+                slot_used = slot_used or ending.fee_if_kept is not None
+                self._till.end_key(ending)
+            if receipting and (delivered or receipting.replaying):
+                receipting.keep_if_unsent(self._till)
+            if not slot_used:
+                self._till.release(app.name)

@@ -1,0 +1,428 @@
+"""The one adapter around aiohttp's server.
+
+aiohttp parses requests, queues pipelined ones and applies back-pressure. Its request loop and
+response writer are replaced, because a proxy cannot live with their habits: they invent `Server`
+and `Content-Type`, drop bytes that are not UTF-8, accept a 720 KB head with no deadline, and log
+malformed headers. This leans on RequestHandler's internals, so aiohttp's minor version is pinned.
+"""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable
+from datetime import UTC, datetime
+from http import HTTPStatus
+from itertools import chain
+from time import perf_counter
+from typing import cast
+
+from aiohttp import StreamReader, web
+from aiohttp.http import HttpVersion10, HttpVersion11, RawRequestMessage, WebSocketReader
+from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
+from aiohttp.streams import EMPTY_PAYLOAD
+from aiohttp.web_protocol import _ErrInfo
+from OpenSSL import SSL
+
+from tollhouse.proxy.deadlines import NEVER
+from tollhouse.proxy.exchange import (
+    BodyStream,
+    CallerGone,
+    Handler,
+    Refusal,
+    Request,
+    body_too_large,
+)
+from tollhouse.proxy.headers import Headers, render
+from tollhouse.proxy.leaves import Leaf
+from tollhouse.proxy.logs import RequestRecord, log_bug
+from tollhouse.proxy.settings import KIB, Limits
+from tollhouse.proxy.tls import RECORD_BYTES, TlsTransport
+
+_READ_AHEAD_BYTES = 128 * KIB
+_WORTH_DISCARDING_BYTES = 256 * KIB  # an unwanted body up to this size costs less than a handshake
+_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
+
+
+def _bad_request(message: str) -> Refusal:
+    return Refusal(400, "bad_request", message)
+
+
+class HttpServer(web.Server):
+    """What the connections of one worker share."""
+
+    def __init__(
+        self, handle: Handler, observe: Callable[[RequestRecord], None], limits: Limits
+    ) -> None:
+        super().__init__(cast("Callable[[web.BaseRequest], asyncio.Future[web.Response]]", None))
+        self.handle = handle
+        self.observe = observe
+        self.limits = limits
+
+
+class Connection(web.RequestHandler):
+    """One caller's connection: the Peer of each request on it."""
+
+    leaf: Leaf
+    record: RequestRecord
+
+    def __init__(
+        self,
+        server: HttpServer,
+        sock: socket.socket,
+        address: str,
+        tls: SSL.Connection,
+        on_closed: Callable[["Connection"], None],
+    ) -> None:
+        limits = server.limits
+        super().__init__(
+            server,
+            loop=asyncio.get_running_loop(),
+            keepalive_timeout=0,
+            access_log=None,  # type: ignore[arg-type]
+            max_line_size=limits.head_bytes,
+            max_field_size=limits.head_bytes,
+            max_headers=limits.head_fields,
+            read_bufsize=_READ_AHEAD_BYTES,
+            auto_decompress=False,
+        )
+        self.address = address
+        self.attestation = "none"
+        self.gone = False
+        self.run_on = False
+        self.limits = limits
+        self.closing = False  # no request is served after the current one
+        self.busy = False
+        self.task: asyncio.Task[None] | None = None
+        self.read_deadline = self._loop.time() + limits.handshake_seconds
+        self.wire = TlsTransport(sock, tls, self)
+        self._server = server
+        self._on_closed = on_closed
+        self._cut = False
+        self._arriving: StreamReader = EMPTY_PAYLOAD  # the body of the last request parsed
+        self._head_bytes = 0
+        self._unparsable: Refusal | None = None
+
+    def export_keying_material(self, label: bytes, context: bytes) -> bytes:
+        return self.wire.tls.export_keying_material(label, 32, context)
+
+    def close_after_reply(self) -> None:
+        self.closing = True
+
+    def cut(self, reset: bool = False) -> None:
+        """Drops the connection for a reason of ours or the app's, which never earns a fee."""
+        self._cut = True
+        if reset:
+            self.wire.reset()
+        else:
+            self.wire.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.leaf = self.wire.tls.get_context().get_app_data()
+        self.read_deadline = self._loop.time() + self.limits.head_seconds
+        super().connection_made(transport)
+        self.task = self._task_handler
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self.gone = not self._cut
+        super().connection_lost(exc or ConnectionResetError())
+        if not self._arriving.is_eof():
+            self._arriving.set_exception(CallerGone())
+        if self.task and not self.task.done():
+            self.task.add_done_callback(lambda _: self._on_closed(self))
+            if not self.run_on:
+                self.task.cancel()
+        else:
+            self._on_closed(self)
+
+    def data_received(self, data: bytes) -> None:
+        if self._unparsable:
+            return
+        parsed_before = self._request_count
+        in_head = self._arriving.is_eof() and not self._upgraded
+        super().data_received(data)
+        if self._request_count != parsed_before:
+            self._head_bytes = 0
+            message, payload = self._messages[-1]
+            if isinstance(message, _ErrInfo):
+                self._stop_parsing(self._explain(message.exc))
+            else:
+                self._arriving = payload
+        elif in_head and data:
+            if not self._head_bytes and not self.busy:
+                self.read_deadline = self._loop.time() + self.limits.head_seconds
+            self._head_bytes += len(data)
+            if self._head_bytes > self.limits.head_bytes:
+                self._give_up_on_head(self._head_too_large())
+
+    def _explain(self, error: BaseException) -> Refusal:
+        if isinstance(error, LineTooLong) or "Too many headers" in str(error):
+            return self._head_too_large()
+        # Later lines of aiohttp's message quote the request.
+        reason = cast(HttpProcessingError, error).message.partition(":")[0][:80]
+        return _bad_request(f"the request is not valid HTTP/1.1: {reason}")
+
+    def _head_too_large(self) -> Refusal:
+        size, fields = self.limits.head_bytes, self.limits.head_fields
+        message = f"the request head exceeds {size} bytes or {fields} fields"
+        return Refusal(431, "head_too_large", message)
+
+    def _stop_parsing(self, refusal: Refusal) -> None:
+        self._unparsable = refusal
+        if not self._arriving.is_eof():
+            self._arriving.set_exception(refusal)
+
+    def _give_up_on_head(self, refusal: Refusal) -> None:
+        self._stop_parsing(refusal)
+        self._messages.append((_ErrInfo(refusal.status, refusal, ""), EMPTY_PAYLOAD))
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def check_deadline(self, now: float) -> None:
+        blocked_since = self.wire.blocked_since
+        if blocked_since is not None and now - blocked_since > self.limits.stall_seconds:
+            self.wire.reset()
+        elif now > self.read_deadline:
+            self.read_deadline = NEVER
+            if self.busy or self.wire.is_closing() or not self.task:
+                self.wire.abort()
+            elif self._head_bytes:
+                self._give_up_on_head(Refusal(408, "head_timeout", "the request head is too slow"))
+            else:
+                self.wire.close()
+
+    async def start(self) -> None:
+        """Serves requests in turn. Unlike aiohttp's own loop, it starts no task for each."""
+        limits = self.limits
+        while not self.closing and not self.wire.is_closing():
+            if not self._messages:
+                self._waiter = self._loop.create_future()
+                await self._waiter
+                self._waiter = None
+            message, payload = self._messages.popleft()
+            if self._parser:
+                self._parser.message_consumed()
+            if self._buffer_paused and len(self._messages) <= self._msg_queue_resume_size:
+                self._resume_reading_if_drained()
+
+            self.busy = True
+            self.read_deadline = NEVER
+            began = perf_counter()
+            reply = HttpReply(self, message, payload)
+            record = self.record = RequestRecord(datetime.now(UTC), reply.method)
+            try:
+                try:
+                    request = self._request(message, payload, reply)
+                except Refusal as refusal:
+                    self.closing = True
+                    record.code = refusal.code
+                    await reply.send(*refusal.render())
+                else:
+                    await self._server.handle(request, reply)
+            except CallerGone:
+                self.wire.abort()
+            except Exception as error:
+                log_bug(error)
+                await reply.fail()
+            finally:
+                self.run_on = False
+                record.ms = int((perf_counter() - began) * 1e6) / 1e3
+                self._server.observe(record)
+
+            if not payload.is_eof() and not self.closing:
+                await self._discard(payload)
+            self.busy = False
+            wait = limits.head_seconds if self._head_bytes else limits.idle_seconds
+            self.read_deadline = self._loop.time() + wait
+        self.read_deadline = self._loop.time() + limits.head_seconds
+        self.wire.linger()
+
+    def _request(
+        self, message: RawRequestMessage | _ErrInfo, payload: StreamReader, reply: "HttpReply"
+    ) -> Request:
+        if isinstance(message, _ErrInfo):
+            raise cast(Refusal, self._unparsable)
+        target, headers = message.path, message.raw_headers
+        size = len(target) + sum(map(len, chain.from_iterable(headers))) + 4 * len(headers)
+        if size > self.limits.head_bytes:
+            raise self._head_too_large()
+        if message.version is not HttpVersion11 and message.version is not HttpVersion10:
+            raise _bad_request("only HTTP/1.1 and HTTP/1.0 are spoken here")
+        if target[0] != "/" or "#" in target or message.method == "CONNECT":
+            raise _bad_request("the request target must be a path, with no #")
+
+        request = Request(message.method, target, headers, b"", self)
+        fields = request.fields
+        coding = fields.get(b"transfer-encoding")
+        if coding is not None and (coding.lower() != b"chunked" or reply.http10):
+            raise _bad_request("the only Transfer-Encoding is chunked, in HTTP/1.1")
+        if payload.is_eof():
+            request.body = b"" if payload is EMPTY_PAYLOAD else b"".join(payload._buffer)
+            length: int | None = len(request.body)
+        else:
+            length = None if coding else int(fields[b"content-length"])
+            waiting = fields.get(b"expect", b"").lower() == b"100-continue" and not reply.http10
+            request.body = reply.upload = Upload(self, payload, length, waiting)
+        if length and length > self.limits.body_bytes:
+            raise body_too_large(self.limits.body_bytes)
+        if message.upgrade:
+            self.closing = True  # the parser has stopped at this request
+            # Any other protocol, such as h2c, would carry requests past the gate.
+            if fields.get(b"upgrade", b"").lower() == b"websocket" and message.method == "GET":
+                if request.body:
+                    raise _bad_request("a WebSocket handshake has no body")
+                request.websocket = True
+                request.body = self._open_tunnel()
+        return request
+
+    def _open_tunnel(self) -> BodyStream:
+        tunnel = Tunnel(StreamReader(self, _READ_AHEAD_BYTES, loop=self._loop))
+        self.set_parser(cast(WebSocketReader, tunnel))
+        return tunnel
+
+    async def _discard(self, payload: StreamReader) -> None:
+        self.read_deadline = self._loop.time() + self.limits.head_seconds
+        try:
+            await asyncio.sleep(0)  # a cancelled upload must first stop waiting on the payload
+            while await payload.readany():
+                pass
+        except (Refusal, CallerGone):
+            self.closing = True
+
+    async def drain(self) -> None:
+        if self.wire.blocked_since is not None:
+            with contextlib.suppress(ConnectionError):
+                await self._drain_helper()
+        if self.wire.is_closing():
+            self.gone = not self._cut
+            raise CallerGone
+
+
+class Upload:
+    """A request body on its way in."""
+
+    def __init__(
+        self, connection: Connection, payload: StreamReader, length: int | None, waiting: bool
+    ) -> None:
+        self.length = length
+        self.awaits_continue = waiting  # the caller sends nothing until we ask
+        self._connection = connection
+        self._payload = payload
+
+    async def read(self) -> bytes:
+        connection = self._connection
+        if self.awaits_continue:
+            self.awaits_continue = False
+            connection.wire.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        deadline = asyncio.get_running_loop().time() + connection.limits.stall_seconds
+        connection.read_deadline = deadline
+        try:
+            piece = await self._payload.readany()
+        finally:
+            if connection.read_deadline == deadline:
+                connection.read_deadline = NEVER
+        if self._payload.total_bytes > connection.limits.body_bytes:
+            raise body_too_large(connection.limits.body_bytes)
+        return piece
+
+
+class Tunnel:
+    """What the caller sends after a WebSocket handshake, unparsed."""
+
+    length: int | None = None
+
+    def __init__(self, reader: StreamReader) -> None:
+        self._reader = reader
+
+    def feed_data(self, data: bytes) -> tuple[bool, bytes]:
+        self._reader.feed_data(data)
+        return False, b""
+
+    def feed_eof(self) -> None:
+        self._reader.feed_eof()
+
+    async def read(self) -> bytes:
+        return await self._reader.readany()
+
+
+class HttpReply:
+    """Writes a response with the headers given, plus only those that frame it."""
+
+    __slots__ = ("_chunked", "_connection", "_payload", "http10", "method", "started", "upload")
+
+    def __init__(
+        self, connection: Connection, message: RawRequestMessage | _ErrInfo, payload: StreamReader
+    ) -> None:
+        self.started = False
+        self.upload: Upload | None = None
+        self._connection = connection
+        self._payload = payload
+        self._chunked = False
+        if isinstance(message, _ErrInfo):
+            self.method, self.http10 = "OTHER", False
+        else:
+            self.method, self.http10 = message.method, message.version is HttpVersion10
+            if message.should_close or self.http10:
+                connection.closing = True
+
+    async def send(
+        self, status: int, headers: Headers, body: bytes, more: bool = False, reason: bytes = b""
+    ) -> None:
+        connection = self._connection
+        lines = render(headers)
+        if status == 101:
+            lines += b"Connection: Upgrade\r\nUpgrade: websocket\r\n"
+        elif self.method == "HEAD" or status in (204, 304):
+            body = b""
+        elif b"\ncontent-length:" not in b"\n" + lines.lower():
+            if not more:
+                lines += b"Content-Length: %d\r\n" % len(body)
+            elif not self.http10:
+                self._chunked = True
+                lines += b"Transfer-Encoding: chunked\r\n"
+        if self.upload:
+            self._decide_on_unread_body(self.upload)
+        if connection.closing and status != 101:
+            lines += b"Connection: close\r\n"
+
+        # A long body follows apart, so that we know exactly when the head has left.
+        rest = b""
+        if self._chunked or len(body) > RECORD_BYTES:
+            body, rest = b"", body
+        phrase = reason or _PHRASES.get(status, b"")
+        wire = connection.wire
+        wire.write(b"HTTP/1.1 %d %b\r\n%b\r\n%b" % (status, phrase, lines, body))
+        if wire.blocked_since is not None or wire.is_closing():
+            await connection.drain()
+        self.started = True
+        connection.record.status = status
+        if rest:
+            await self.write(rest, more)
+
+    def _decide_on_unread_body(self, upload: Upload) -> None:
+        if not self._payload.is_eof():
+            small = upload.length is not None and upload.length <= _WORTH_DISCARDING_BYTES
+            if upload.awaits_continue or not small:
+                self._connection.closing = True
+        upload.awaits_continue = False
+
+    async def write(self, piece: bytes, more: bool) -> None:
+        if self._chunked:
+            piece = b"%x\r\n%b\r\n" % (len(piece), piece) if piece else b""
+            if not more:
+                piece += b"0\r\n\r\n"
+        self._connection.wire.write(piece)
+        await self._connection.drain()
+
+    def abort(self) -> None:
+        self._connection.closing = True
+        self._connection.cut(reset=self.http10)  # there, any close looks like the body's end
+
+    async def fail(self) -> None:
+        self._connection.closing = True
+        try:
+            if self.started:
+                self.abort()
+            else:
+                await self.send(*Refusal(500, "internal_error", "internal error").render())
+        except CallerGone:
+            pass

@@ -1,0 +1,214 @@
+"""An asyncio transport that runs pyOpenSSL on a socket, because `ssl` has no exporter."""
+
+import asyncio
+import contextlib
+import socket
+import struct
+from collections import deque
+from typing import Any
+
+from cryptography.hazmat.bindings.openssl.binding import Binding
+from OpenSSL import SSL
+
+RECORD_BYTES = 16384  # the most that one TLS record carries
+_RECORDS_A_TURN = 16  # then other connections get their turn
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+
+
+def new_context() -> SSL.Context:
+    """TLS 1.3 with no resumption, since a resumed handshake shows no current leaf."""
+    context = SSL.Context(SSL.TLS_METHOD)
+    context.set_min_proto_version(SSL.TLS1_3_VERSION)
+    context.set_tls13_ciphersuites(
+        b"TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384:TLS_CHACHA20_POLY1305_SHA256"
+    )
+    context.set_options(SSL.OP_NO_TICKET | SSL.OP_CIPHER_SERVER_PREFERENCE)
+    context.set_session_cache_mode(SSL.SESS_CACHE_OFF)
+    context.set_mode(SSL.MODE_RELEASE_BUFFERS)
+    # One call then writes many records, which saves a trip through Python for each.
+    context.clear_mode(Binding.lib.SSL_MODE_ENABLE_PARTIAL_WRITE)
+    return context
+
+
+class TlsTransport(asyncio.Transport):
+    """Either end of a TLS connection, on a connected non-blocking socket that it then owns.
+
+    `tls` wraps the same socket, in the accept or the connect state. The protocol hears
+    `connection_made` after the handshake, and `connection_lost` even if the handshake fails: with
+    None for a clean close, or else an error. It is told to pause writing as soon as any byte is
+    unsent, so "not paused" means that the kernel has everything.
+    """
+
+    def __init__(
+        self, sock: socket.socket, tls: SSL.Connection, protocol: asyncio.Protocol
+    ) -> None:
+        self.tls = tls
+        self.blocked_since: float | None = None  # when the peer last took bytes, if any are unsent
+        self._loop = asyncio.get_running_loop()
+        self._socket = sock
+        self._descriptor = sock.fileno()
+        self._protocol = protocol
+        self._unsent: deque[bytes] = deque()
+        self._reading = False
+        self._closing = False
+        self._closed = False
+        self._lingering = False
+        self._established = False
+        self._loop.add_reader(self._descriptor, self._handshake)
+        self._loop.call_soon(self._handshake)
+
+    def _handshake(self) -> None:
+        if self._closed or self._established:
+            return
+        try:
+            self.tls.do_handshake()
+        except SSL.WantReadError:
+            self._loop.remove_writer(self._descriptor)
+        except SSL.WantWriteError:
+            self._loop.add_writer(self._descriptor, self._handshake)
+        except SSL.Error as error:
+            self._finish(error)
+        else:
+            self._established = True
+            self._loop.remove_writer(self._descriptor)
+            self.resume_reading()
+            self._protocol.connection_made(self)
+
+    def _read(self) -> None:
+        # OpenSSL reads no further than the record that it returns, so whatever is left keeps the
+        # socket readable. A full record suggests that more follow.
+        records: list[bytes] = []
+        failure: SSL.Error | None = None
+        try:
+            records.append(self.tls.recv(RECORD_BYTES))
+            while len(records[-1]) == RECORD_BYTES and len(records) < _RECORDS_A_TURN:
+                records.append(self.tls.recv(RECORD_BYTES))
+        except (SSL.WantReadError, SSL.WantWriteError):
+            pass
+        except SSL.Error as error:
+            failure = error.with_traceback(None)
+        if records:
+            self._protocol.data_received(b"".join(records))
+        if isinstance(failure, SSL.ZeroReturnError):
+            self._protocol.eof_received()
+            self._finish(None)
+        elif failure:
+            self._finish(failure)
+
+    def write(self, data: bytes | bytearray | memoryview) -> None:
+        if self._closing or not data:
+            return
+        if self._unsent:
+            self._unsent.append(bytes(data))
+        elif not self._send(data) and not self._closed:
+            self._unsent.append(bytes(data))
+            self.blocked_since = self._loop.time()
+            self._loop.add_writer(self._descriptor, self._flush)
+            self._protocol.pause_writing()
+
+    def _send(self, data: bytes | bytearray | memoryview) -> bool:
+        """Whether all was sent. If not, OpenSSL remembers how far it got in these same bytes."""
+        try:
+            self.tls.send(data)
+        except SSL.WantWriteError:
+            return False
+        except SSL.Error as error:
+            self._finish(error.with_traceback(None))
+            return False
+        return True
+
+    def _flush(self) -> None:
+        self.blocked_since = self._loop.time()
+        while self._unsent:
+            if not self._send(self._unsent[0]):
+                return
+            self._unsent.popleft()
+        self.blocked_since = None
+        self._loop.remove_writer(self._descriptor)
+        self._protocol.resume_writing()
+        if self._closing:
+            self._say_goodbye()
+
+    def pause_reading(self) -> None:
+        if self._reading:
+            self._reading = False
+            self._loop.remove_reader(self._descriptor)
+
+    def resume_reading(self) -> None:
+        if not self._reading and not self._closing:
+            self._reading = True
+            self._loop.add_reader(self._descriptor, self._read)
+
+    def is_reading(self) -> bool:
+        return self._reading
+
+    def is_closing(self) -> bool:
+        return self._closing
+
+    def get_write_buffer_size(self) -> int:
+        return sum(map(len, self._unsent))
+
+    def get_extra_info(self, name: str, default: Any = None) -> Any:
+        return self._socket if name == "socket" else default
+
+    def get_protocol(self) -> asyncio.BaseProtocol:
+        return self._protocol
+
+    def close(self) -> None:
+        if not self._closing:
+            self._closing = True
+            self.pause_reading()
+            if not self._unsent:
+                self._say_goodbye()
+
+    def linger(self) -> None:
+        """Closes our half, and discards input until the peer closes or `abort` is called.
+
+        Closing a socket that has unread input resets it, which can destroy the answer in transit.
+        """
+        self._lingering = True
+        self.close()
+
+    def abort(self) -> None:
+        """Closes with no close_notify, so that the peer can tell that the stream was cut."""
+        self._finish(ConnectionAbortedError())
+
+    def reset(self) -> None:
+        """Aborts, and makes the kernel drop what it has not delivered."""
+        with contextlib.suppress(OSError):
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+        self.abort()
+
+    def _say_goodbye(self) -> None:
+        if self._closed:
+            return
+        with contextlib.suppress(SSL.Error, OSError):
+            self.tls.shutdown()
+            if self._lingering:
+                self._socket.shutdown(socket.SHUT_WR)
+                self._loop.add_reader(self._descriptor, self._discard)
+                return
+        self._finish(None)
+
+    def _discard(self) -> None:
+        try:
+            if self._socket.recv(RECORD_BYTES * _RECORDS_A_TURN):
+                return
+        except BlockingIOError:
+            return
+        except OSError:
+            pass
+        self._finish(None)
+
+    def _finish(self, error: Exception | None) -> None:
+        if self._closed:
+            return
+        self._closing = self._closed = True
+        self._reading = False
+        self._unsent.clear()
+        # The thread's error queue is shared, and must not blame the next connection.
+        Binding.lib.ERR_clear_error()
+        self._loop.remove_reader(self._descriptor)
+        self._loop.remove_writer(self._descriptor)
+        self._socket.close()
+        self._loop.call_soon(self._protocol.connection_lost, error)

@@ -1,0 +1,44 @@
+import contextlib
+
+import pytest
+
+from tests.support.manager import Manager
+
+
+@contextlib.contextmanager
+def _deployer(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+
+        def deploy(start=True, **options):
+            manager = Manager(tmp_path_factory.mktemp("manager"), **options)
+            stack.callback(manager.close)
+            return manager.start() if start else manager
+
+        yield deploy
+
+
+@pytest.fixture
+def deploy(tmp_path_factory):
+    """Starts managers of the test's own. The options are those of `Manager`."""
+    with _deployer(tmp_path_factory) as deploy:
+        yield deploy
+
+
+@pytest.fixture(scope="module")
+def manager_options():
+    """A module overrides this to shape its `manager`."""
+    return {}
+
+
+@pytest.fixture(scope="module")
+def module_manager(tmp_path_factory, manager_options):
+    with _deployer(tmp_path_factory) as deploy:
+        yield deploy(**manager_options)
+
+
+@pytest.fixture
+def manager(module_manager):
+    """One manager for the whole module, with no fees and a fresh script for each test."""
+    module_manager.app.reset()
+    module_manager.acknowledge_all()
+    return module_manager
