@@ -65,7 +65,7 @@ class World:
 
 def read_world(path: Path, name: str | None = None) -> World:
     """`path` is a WIT file, or a folder that holds one package."""
-    files = sorted(path.glob("*.wit")) if path.is_dir() else [path]
+    files = sorted(path.glob("*.[wW][iI][tT]")) if path.is_dir() else [path]
     items = [item for file in files for item in read_items(read_source(file), str(file))]
     package = _Package(items)
     worlds = {world: package.collect(world) for world in package.worlds}

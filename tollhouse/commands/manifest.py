@@ -57,7 +57,7 @@ def lint(file: Path, as_json: bool, world: str | None) -> None:
     Fails if FILE would not load, or if a price or rule in it would not be enforced.
     """
     with reported():
-        if file.suffix == ".wit" or file.is_dir():
+        if file.suffix.lower() == ".wit" or file.is_dir():
             manifest, hints, source = read_world(file, world).preview("APP"), [], ""
         else:
             _, manifest = read_manifest_file(file)
