@@ -27,6 +27,7 @@ from tollhouse.proxy.management import BILLING, INVALID_TOKEN, MANAGER, Manageme
 from tollhouse.proxy.metrics import Tally
 from tollhouse.proxy.receipts import serve_receipt
 from tollhouse.proxy.tokens import Claims, Tokens, bearer
+from tollhouse.proxy.wasm.backend import WasmBackend
 
 if TYPE_CHECKING:
     from tollhouse.proxy.hub import Services
@@ -121,6 +122,9 @@ class Front:
             raise bad_path(error) from None
         if key.startswith(RESERVED):
             await self._serve_reserved(site, key, request, reply)
+        elif isinstance(site.backend, WasmBackend):
+            gate = partial(self._calls.serve, site.app, site.backend, key, request, reply)
+            await site.backend.rpc.serve(key, request, reply, gate)
         else:
             await self._calls.serve(site.app, site.backend, key, request, reply)
 
