@@ -1,7 +1,6 @@
 import logging
 import shutil
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -17,6 +16,7 @@ from tests.ledger.feeds import (
     settle,
     unreachable,
 )
+from tests.support.manager import eventually
 from tollhouse.ledger import Ledger, Puller, StorageError, blocking, feed, settlement
 from tollhouse.ledger.puller import backoff
 
@@ -36,13 +36,6 @@ def fees(count, credits=1):
 
 def kinds(ledger):
     return [(each.kind, each.missing) for each in ledger.incidents()]
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @contextmanager

@@ -24,11 +24,14 @@ _FORMULA = re.compile(r"""(^|;)(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20'])""")
 
 Row = Sequence[Any]
 
+# Not the one in options.py, whose import of the client would slow every report down.
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
 
 def format_options(function: Callable[..., None]) -> Callable[..., None]:
     """Adds --json and --csv, and passes `style`."""
 
-    @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+    @json_option
     @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
     @functools.wraps(function)
     def styled(as_json: bool, as_csv: bool, **arguments: Any) -> None:

@@ -11,6 +11,7 @@ from tollhouse.commands.ledger import open_ledger
 from tollhouse.commands.ledger_output import (
     columns_of,
     format_options,
+    json_option,
     print_json,
     print_records,
     print_rows,
@@ -123,7 +124,7 @@ def incidents(style: str) -> None:
 
 
 @group.command()
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 def audit(as_json: bool) -> None:
     """Recompute every balance, and fail on any difference."""
     with open_ledger() as ledger:

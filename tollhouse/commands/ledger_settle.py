@@ -11,7 +11,7 @@ import prometheus_client
 
 from tollhouse.commands.display import printable
 from tollhouse.commands.ledger import open_ledger
-from tollhouse.commands.ledger_output import print_json
+from tollhouse.commands.ledger_output import json_option, print_json
 from tollhouse.commands.options import Connection, connection_options
 from tollhouse.ledger import Puller
 from tollhouse.ledger.feed import MAX_PAGE
@@ -38,12 +38,14 @@ def _diagnostics() -> Iterator[None]:
 
 def _serve_metrics(puller: Puller, address: str) -> None:
     host, _, port = address.rpartition(":")
+    host = host or "127.0.0.1"
     try:
-        prometheus_client.start_http_server(
-            int(port), host.strip("[]") or "127.0.0.1", registry=puller.metrics.registry
+        server, _ = prometheus_client.start_http_server(
+            int(port), host.strip("[]"), registry=puller.metrics.registry
         )
     except (ValueError, OverflowError, OSError) as error:
         raise click.ClickException(f"cannot serve metrics on {address!r}: {error}") from None
+    click.echo(f"Metrics are at http://{host}:{server.server_port}/metrics", err=True)
 
 
 @group.command()
@@ -64,7 +66,7 @@ def _serve_metrics(puller: Puller, address: str) -> None:
     help="The most fees in one pull.",
 )
 @click.option("--metrics", metavar="[HOST:]PORT", help="Serve Prometheus metrics here.")
-@click.option("--json", "as_json", is_flag=True, help="Print the totals as JSON.")
+@json_option
 @connection_options
 def settle(
     urls: tuple[str, ...],
@@ -104,7 +106,7 @@ def settle(
 
 @group.command()
 @click.argument("ids", metavar="[ID]...", nargs=-1, type=int)
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 def retry(ids: tuple[int, ...], as_json: bool) -> None:
     """Try parked events again: these, or all."""
     with open_ledger() as ledger:

@@ -9,7 +9,7 @@ import click
 
 from tollhouse.commands.display import printable
 from tollhouse.commands.ledger import open_ledger
-from tollhouse.commands.ledger_output import print_json
+from tollhouse.commands.ledger_output import json_option, print_json
 from tollhouse.ledger import Ledger, Transfer
 from tollhouse.manifest.money import pounds
 
@@ -23,7 +23,7 @@ def transfer_command(
         @group.command(name)
         @click.option("--key", help="Idempotency key: with the same one again, nothing moves.")
         @click.option("--note", help="Shown on the account's statement.")
-        @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+        @json_option
         @functools.wraps(function)
         def run(as_json: bool, **arguments: Any) -> None:
             with open_ledger(create=create) as ledger:

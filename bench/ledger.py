@@ -1,0 +1,168 @@
+"""How fast fees settle: `python -m bench.ledger`.
+
+Call ids are random, commits are synced, and both databases have their default settings.
+"""
+
+import argparse
+import multiprocessing
+import random
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+import msgspec
+
+from tests.ledger import postgres
+from tests.ledger.backlog import prefill
+from tests.support.manager import Manager
+from tollhouse.ledger import Ledger, read_page
+from tollhouse.ledger.feed import MAX_PAGE
+
+DATABASES = ("sqlite", "postgresql")
+MANAGER, ISSUER = "https://manager.example", "https://id.example"
+PAYERS = [f"payer-{number:04}" for number in range(1000)]
+APPS = [f"app-{number}" for number in range(10)]
+PRICE = 5000
+
+
+@dataclass(frozen=True)
+class Window:
+    """The 200,000 events around one size of ledger, enough to span several checkpoints."""
+
+    size: int
+    rate: float  # events a second
+    peak_megabytes: int
+
+
+@contextmanager
+def empty_database(kind: str) -> Iterator[str]:
+    if kind == "sqlite":
+        with tempfile.TemporaryDirectory() as folder:
+            yield f"{folder}/ledger.db"
+        return
+    if (programs := postgres.find_programs()) is None:
+        sys.exit("PostgreSQL's initdb was not found")
+    with postgres.running(programs) as server:
+        yield server.new_database()
+
+
+def _fund_payers(ledger: Ledger) -> None:
+    """Half of them, so that debts and blocked payers are part of the work."""
+    for payer in PAYERS[::2]:
+        ledger.topup(payer, 10**9)
+
+
+def _check(ledger: Ledger, events: int) -> None:
+    audit = ledger.audit()
+    if not audit.ok or audit.fees != events:
+        raise RuntimeError(f"{events:,} events did not settle as they should: {audit}")
+
+
+def _page(after: int, count: int) -> bytes:
+    events = [
+        {
+            "seq": after + number,
+            "app": random.choice(APPS),
+            "function": "browse",
+            "call_id": random.randbytes(16).hex(),
+            "caller_sub": random.choice(PAYERS),
+            "credits": PRICE,
+            "time": datetime.now(UTC),
+            "image_digest": "sha256:" + "ab" * 32,
+            "issuer": ISSUER,
+        }
+        for number in range(1, count + 1)
+    ]
+    return msgspec.json.encode({"api_fees": events, "epoch": "benchmark", "more": True})
+
+
+def _settle(location: str, sizes: tuple[int, ...], page_size: int) -> list[Window]:
+    windows, settled = [], 0
+    with Ledger(location) as ledger:
+        for app in APPS:
+            ledger.register(app, owner=f"owner of {app}", manager=MANAGER, issuer=ISSUER)
+        _fund_payers(ledger)
+
+        def settle_up_to(total: int) -> float:
+            nonlocal settled
+            first, seconds = settled, 0.0
+            while settled < total:
+                body = _page(settled, min(page_size, total - settled))
+                started = time.perf_counter()
+                settled += ledger.settle(MANAGER, read_page(body)).settled
+                seconds += time.perf_counter() - started
+            return (settled - first) / seconds if seconds else 0.0
+
+        for size in sizes:
+            settle_up_to(size - 100_000)
+            rate = settle_up_to(size + 100_000)
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+            windows.append(Window(size, rate, peak))
+        _check(ledger, settled)
+    return windows
+
+
+def settle(
+    kind: str, sizes: tuple[int, ...] = (100_000, 1_000_000), page_size: int = MAX_PAGE
+) -> list[Window]:
+    """From a page's bytes to its commit, as the ledger grows."""
+    # In a new process, so that the peak memory is this run's own.
+    context = multiprocessing.get_context("spawn")
+    with empty_database(kind) as location, ProcessPoolExecutor(1, context) as process:
+        return process.submit(_settle, location, sizes, page_size).result()
+
+
+def pull_and_settle(kind: str = "sqlite", events: int = 500_000) -> float:
+    """Events a second for one whole `tollhouse ledger settle --once` against a real manager.
+
+    That includes starting Python, attestation, TLS, acknowledgements and blocked payers.
+    """
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        empty_database(kind) as location,
+        closing(Manager(Path(folder))) as manager,
+        Ledger(location) as ledger,
+    ):
+        prefill(manager, events, PAYERS, PRICE)
+        url = manager.start().management_url
+        ledger.register("browser", owner="owner", manager=url, issuer=manager.issuer.url)
+        _fund_payers(ledger)
+        token = Path(folder, "token")
+        token.write_text(manager.operator_token("billing"))
+        command = [sys.executable, "-m", "tollhouse", "ledger", "--db", location, "settle", url]
+        command += ["--once", "--allow-simulated", f"--ca={manager.ca}", f"--token-file={token}"]
+        started = time.perf_counter()
+        finished = subprocess.run(command, capture_output=True, text=True)
+        seconds = time.perf_counter() - started
+        if finished.returncode or manager.fees():
+            raise RuntimeError(f"the puller did not finish: {finished.stderr}")
+        _check(ledger, events)
+    return events / seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--database", choices=DATABASES, help="default: both")
+    parser.add_argument("--page-size", type=int, default=MAX_PAGE)
+    arguments = parser.parse_args()
+    for kind in [arguments.database] if arguments.database else DATABASES:
+        small, large = settle(kind, page_size=arguments.page_size)
+        for window in (small, large):
+            print(
+                f"{kind}: settle at {window.size:,} fees: {window.rate:,.0f} events/s, "
+                f"peak memory {window.peak_megabytes} MB"
+            )
+        print(f"{kind}: the rate changes by {large.rate / small.rate - 1:+.0%}")
+        print(f"{kind}: pull and settle: {pull_and_settle(kind):,.0f} events/s", flush=True)
+
+
+if __name__ == "__main__":
+    main()
