@@ -16,7 +16,6 @@ from tests.support import hardware
 from tests.support.stand_in import DIGEST, Enclave
 from tollhouse.attestation import certificates, checks, layouts
 from tollhouse.attestation.authority import Authority
-from tollhouse.attestation.encoding import sha256
 from tollhouse.attestation.leaf import issue_leaf
 from tollhouse.attestation.policy import Policy, SnpPin, TdxPin
 from tollhouse.attestation.simulator import SEPT_VE_DISABLE, Simulator, simulated_measurement
@@ -49,9 +48,8 @@ class Case:
         self.show(chain=[self.enclave.issue(**changes)])
 
     def load(self, **overrides):
-        self.enclave.manifest = Enclave(self.enclave.provider, **overrides).manifest
-        self.show(manifest=self.enclave.manifest)
-        self.reissue(manifest_hash=sha256(self.enclave.manifest))
+        self.enclave.load(**overrides)
+        self.show(manifest=self.enclave.manifest, chain=[self.enclave.leaf])
 
     def flip(self, offset):
         evidence = bytearray(self.presented.evidence)

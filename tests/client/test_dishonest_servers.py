@@ -14,6 +14,7 @@ from tollhouse import (
     Client,
     ConnectionFailed,
     Consent,
+    ConsentRefused,
     OutcomeUnknown,
     PaymentRefused,
     Policy,
@@ -210,3 +211,51 @@ def test_what_is_not_a_tls_server_is_named():
         listener.shutdown(socket.SHUT_RDWR)  # keeps the port, and refuses connections
         with Client(url) as client, pytest.raises(ConnectionFailed, match="Connection refused"):
             client.attest()
+
+
+def test_a_price_that_changes_under_a_call_is_attested_and_asked_about_again(server):
+    asked, budget = [], Budget(20_000)
+    server.answer = lambda *_: (200, {"X-Billing-Charged": "9000 credits"}, b"")
+
+    def ask(offer):
+        asked.append(offer.credits)
+        if len(asked) == 1:
+            server.enclave.load(credits=9000)
+        return True
+
+    with connect(server, consent=Consent(ask=ask, budget=budget)) as client:
+        assert client.call("browse").charged == 9000
+    assert asked == [5000, 9000]
+    assert [headers["X-Billing-Approved"] for _, _, headers, _ in calls(server)] == ["9000 credits"]
+    assert (budget.spent, budget.reserved) == (9000, 0)
+
+
+def test_a_raised_price_is_not_paid_on_the_old_consent(server):
+    with connect(server) as client:
+        client.attest()
+        server.enclave.load(credits=9000)
+        with pytest.raises(ConsentRefused, match="9000"):
+            client.call("browse")
+    assert not calls(server)
+
+
+def test_a_refused_streamed_body_is_sent_whole_on_the_next_connection(server, monkeypatch):
+    monkeypatch.setattr("tollhouse.client.wire.CONTINUE_SECONDS", 60)
+    with connect(server) as client:
+        client.attest()
+        server.enclave.load(credits=4000)
+        assert client.request("POST", "/browse", body=iter([b"a", b"", b"b"])).ok
+    assert [(h["X-Billing-Approved"], body) for *_, h, body in calls(server)] == [
+        ("4000 credits", b"ab")
+    ]
+
+
+def test_a_streamed_body_that_was_consumed_is_an_error_before_paying(server):
+    server.says_continue_first, budget = True, Budget(5000)
+    with connect(server, consent=Consent(budget=budget)) as client:
+        client.attest()
+        server.enclave.load(credits=4000)
+        with pytest.raises(ConnectionFailed, match="cannot be sent again"):
+            client.request("POST", "/browse", body=iter([b"a", b"b"]))
+    assert not calls(server)
+    assert budget.remaining == 5000

@@ -21,20 +21,25 @@ from tollhouse.manifest.document import read_document
 from tollhouse.manifest.served import serve_manifest
 
 DIGEST = b"\xd1" * 32
-BROWSE = {"name": "browse", "endpoint": "/browse", "x-privasys": {"price": {"credits": 5000}}}
+_MISDIRECTED = b"HTTP/1.1 421 X\r\nX-Tollhouse-Refusal: misdirected\r\nContent-Length: 0\r\n\r\n"
 
 
 class Enclave:
     """The leaf, price list and evidence of one app."""
 
-    def __init__(self, provider=None, *, profile="dev", command=(), volumes=()):
+    def __init__(self, provider=None, *, profile="dev"):
         self.provider = provider or Simulator()
         self.authority = Authority.create()
         self.key = certificates.new_key()
         self.spki = spki(self.key.public_key())
         self.platform = Platform("1", bytes(16), profile)
+        self.load()
+
+    def load(self, credits=5000, command=(), volumes=()):
+        price = {"credits": credits}
+        tool = {"name": "browse", "endpoint": "/browse", "x-privasys": {"price": price}}
         self.manifest = serve_manifest(
-            read_document({"tools": [BROWSE]}),
+            read_document({"tools": [tool]}),
             name="browser",
             issuer="https://id.example",
             audience="privasys-platform",
@@ -64,6 +69,10 @@ def attest_answer(mode, quote, tee="tdx", **more):
     return {"v": 2, "mode": mode, "tee": tee, "quote": b64u(quote), "quote_time": minute, **more}
 
 
+def _chunk(reader):
+    return reader.read(int(reader.readline(), 16) + 2)[:-2]
+
+
 class _Reader(io.RawIOBase):
     def __init__(self, tls):
         self._tls = tls
@@ -81,9 +90,7 @@ class StandIn:
     def __init__(self, enclave):
         self.enclave = enclave
         self.requests = []  # (method, path, headers, body)
-        self._context = SSL.Context(SSL.TLS_METHOD)
-        self._context.use_certificate(enclave.leaf)
-        self._context.use_privatekey(enclave.key)
+        self.says_continue_first = False  # even to a request that it then finds misdirected
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         self.url = f"https://localhost:{self.port}"
@@ -127,13 +134,23 @@ class StandIn:
 
     def _serve(self, sock):
         with sock, contextlib.suppress(SSL.Error, OSError):
-            tls = SSL.Connection(self._context, sock)
+            leaf, tls = self.enclave.leaf, SSL.Connection(SSL.Context(SSL.TLS_METHOD), sock)
+            tls.use_certificate(leaf)
+            tls.use_privatekey(self.enclave.key)
             tls.set_accept_state()
             reader = io.BufferedReader(_Reader(tls))
             while line := reader.readline():
                 method, path, _ = line.decode().split()
                 headers = http.client.parse_headers(reader)
-                body = reader.read(int(headers.get("Content-Length", 0)))
+                current = leaf == self.enclave.leaf
+                if headers["Expect"] and (current or self.says_continue_first):
+                    tls.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
+                    body = b"".join(iter(lambda: _chunk(reader), b""))
+                else:
+                    body = reader.read(int(headers.get("Content-Length", 0)))
+                if not current:
+                    tls.sendall(_MISDIRECTED)
+                    return
                 if (answer := self._route(tls, method, path, headers, body)) is None:
                     return
                 status, fields, body = answer
