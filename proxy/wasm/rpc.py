@@ -115,6 +115,6 @@ def _text(raw: Raw) -> bytes:
     written = bytes(raw)[:_LONGEST_FIELD]
     try:
         text: str | None = msgspec.json.decode(written or b"null", type=str | None)
-    except msgspec.DecodeError:
+    except (ValueError, msgspec.DecodeError):
         return written
     return (text or "").encode()

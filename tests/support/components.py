@@ -76,3 +76,10 @@ def from_text(text, docs=None):
 
 def price(credits, **more):
     return json.dumps({"credits": credits, **more})
+
+
+def wasm_entry(folder, content, name="shop", **more):
+    """An app of the config file, at localhost."""
+    path = folder / f"{name}.wasm"
+    path.write_bytes(content)
+    return {"name": name, "hostname": "localhost", "wasm": str(path), **more}
