@@ -21,6 +21,10 @@ lint: $(READY) links
 bench: $(READY)
 	$(BIN)/python -m bench $(ARGS)
 
+# Needs a Docker engine, with Compose.
+smoke: $(READY)
+	$(BIN)/python deploy/smoke.py
+
 links:
 	@mkdir -p $(LINKS)/tollhouse
 	@find $(LINKS)/tollhouse -xtype l -delete

@@ -215,14 +215,13 @@ class Slot:
 
     async def _outlive(self, serving: Deployment) -> None:
         """Returns once the app has ended and has been cleared away."""
-        attempt = Attempt(serving.load)
+        self.revival = attempt = Attempt(serving.load)  # status shows it once the app is down
         with attempt.noting_failure():
             try:
                 attempt.fail(f"the app {await serving.watch()}")
-            except NeverHealthy:
-                await finish(self._forget())
-                raise
-        self.revival = attempt
+            except NeverHealthy as error:
+                attempt.fail(str(error))
+                await finish(self._forget(leaving=attempt))
         with suppress(LoadError):  # the next swap tries again
             await finish(self._take_down(serving))
 
@@ -283,12 +282,13 @@ class Slot:
         await self._around.drain(deployment.run.instance)
         await deployment.stop()
 
-    async def _forget(self) -> None:
+    async def _forget(self, leaving: Attempt | None = None) -> None:
         async with self._freezing:
             record = Record(unloaded=True, entry=self._entry) if self._entry else None
             await self._around.store.replace(self.name, record)
             old, self.serving = self.serving, None
-            self.wanted = self.revival = self._last_tried = None
+            self.wanted, self.revival = None, leaving
+            self._last_tried = old if leaving else None
         if old:
             await self._take_down(old)
 

@@ -17,12 +17,12 @@ PORT = 8000
 BROWSE = "/cgi-bin/browse"
 SERVE = "trap exit TERM; httpd -f -v -p $PORT -h /www & wait $!"
 
-# It says which image answered. A query is a number of seconds to think first.
+# It says which image answered. With ?hold, it waits until the test releases it.
 _BROWSE = """#!/bin/sh
 cat >/dev/null
 touch /tmp/called
-sleep "${QUERY_STRING:-0}"
-printf 'Content-Type: text/plain\\r\\nContent-Length: %d\\r\\n\\r\\n%s' "${#EDITION}" "$EDITION"
+while [ "$QUERY_STRING" = hold ] && [ ! -e /tmp/released ]; do sleep 0.05; done
+printf 'Connection: close\\r\\nContent-Length: %d\\r\\n\\r\\n%s' "${#EDITION}" "$EDITION"
 """
 
 
@@ -39,24 +39,21 @@ class Engine:
         self.docker = docker.from_env()
         self._root = _root_file_system()
 
-    def publish(self, credits=5000, *, edition=None, labels=None, manifest=(), **more):
+    def publish(self, credits=5000, *, labels=None, padding=0, user=None):
         """Pushes an app, and returns its reference by digest. The engine keeps no copy."""
-        document = {"tools": [tool(BROWSE, credits, name="browse")], **dict(manifest)}
+        document = {"tools": [tool(BROWSE, credits, name="browse")]}
         labels = {LABEL: encode_label(document)} if labels is None else labels
-        return self._push(labels, edition or credits, **more)
-
-    def _push(self, labels, edition, *, registry=None, auth=None, padding=0, user=None):
-        repository = f"{registry or self.registry}/app-{secrets.token_hex(4)}"
+        repository = f"{self.registry}/app-{secrets.token_hex(4)}"
         root = _root_file_system(secrets.token_bytes(padding)) if padding else self._root
         changes = [
-            f"ENV EDITION={edition} PATH=/bin BUILD={secrets.token_hex(4)}",
+            f"ENV EDITION={credits} PATH=/bin BUILD={secrets.token_hex(4)}",
             f'CMD ["sh", "-c", "{SERVE}"]',
             *([f"USER {user}"] if user else []),
             *(f"LABEL {key}={value}" for key, value in labels.items()),
         ]
         api = self.docker.api
         api.import_image_from_data(root, repository, "latest", changes=changes)
-        events = list(api.push(repository, "latest", stream=True, decode=True, auth_config=auth))
+        events = list(api.push(repository, "latest", stream=True, decode=True))
         assert not any("error" in event for event in events), events
         (reference,) = api.inspect_image(repository)["RepoDigests"]
         api.remove_image(repository)
@@ -77,9 +74,6 @@ class Engine:
         """Runs a script as the app could: with its user, capabilities, mounts and network."""
         status, output = self.container(app).exec_run(["sh", "-c", script])
         return status, output.decode().strip()
-
-    def reaches(self, app, host, port):
-        return self.run_in(app, f"nc -w 1 {host} {port} -e true")[0] == 0
 
 
 def address_of(container):
@@ -105,7 +99,7 @@ def _root_file_system(padding=b""):
             entry = tarfile.TarInfo(name)
             entry.size, entry.mode = len(content), 0o755
             tar.addfile(entry, io.BytesIO(content))
-        for applet in "sh httpd cat sleep touch nc wget ln rm grep ls true ip dd".split():
+        for applet in ("sh", "httpd", "cat", "sleep", "touch", "nc", "wget", "true"):
             link = tarfile.TarInfo(f"bin/{applet}")
             link.type, link.linkname = tarfile.SYMTYPE, "busybox"
             tar.addfile(link)
