@@ -1,0 +1,1 @@
+"""Benchmarks. Each module has a `main()`; `python -m bench` runs them in turn."""

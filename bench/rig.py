@@ -1,0 +1,237 @@
+"""What the benchmarks share: an nginx app, front doors pinned to one core, and wrk on another."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from tests.support.manager import Manager, eventually, tool
+
+CORES = sorted(os.sched_getaffinity(0))
+FRONT_CORE, LOAD_CORE = CORES[-1], CORES[0]
+MIB = 1024 * 1024
+REQUEST_BODY = json.dumps({"url": "x" * 245}).encode()  # 256 bytes
+ANSWER_BODY = json.dumps({"text": "x" * 1012})  # 1 KiB
+TOOLS = [tool("browse", 5000), tool("download", 5000), tool("upload", 5000), tool("free")]
+
+_REPORT = """
+done = function(summary, latency)
+  local e = summary.errors
+  print(string.format('{"answers":%d,"seconds":%f,"not_2xx":%d,"broken":%d,"p50":%d,"p99":%d}',
+    summary.requests, summary.duration / 1e6, e.status, e.connect + e.read + e.write + e.timeout,
+    latency:percentile(50), latency:percentile(99)))
+end
+"""
+
+
+def pinned(*cores: int) -> list[str]:
+    return ["taskset", "-c", ",".join(map(str, cores))]
+
+
+def program(name: str) -> str:
+    found = shutil.which(name) or shutil.which(name, path="/usr/sbin")
+    if found is None:
+        raise SystemExit(f"the benchmark needs `{name}` on PATH: see docs/performance.md")
+    return found
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return int(sock.getsockname()[1])
+
+
+def family(pid: int) -> list[int]:
+    """A process and its descendants."""
+    listed = (path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children"))
+    return [pid, *(each for child in " ".join(listed).split() for each in family(int(child)))]
+
+
+def cpu_seconds(pid: int) -> float:
+    """User and system time of a process and its descendants."""
+    stats = (Path(f"/proc/{each}/stat").read_text().rpartition(")")[2] for each in family(pid))
+    return sum(int(tick) for stat in stats for tick in stat.split()[11:13]) / os.sysconf(
+        "SC_CLK_TCK"
+    )
+
+
+def resident_bytes(pid: int) -> int:
+    pages = sum(int(Path(f"/proc/{each}/statm").read_text().split()[1]) for each in family(pid))
+    return pages * os.sysconf("SC_PAGE_SIZE")
+
+
+@dataclass(frozen=True)
+class Door:
+    """Whatever listens on `port` for https://localhost."""
+
+    name: str
+    port: int
+    pid: int
+    manager: Manager | None = None
+
+    @staticmethod
+    def of(manager: Manager, name: str = "Tollhouse") -> "Door":
+        return Door(name, manager.port, manager.process.pid, manager)
+
+
+@dataclass(frozen=True)
+class Run:
+    rate: float
+    cpu_us: float  # for each call
+    p50_ms: float
+    p99_ms: float
+    resident_mb: float
+
+
+def median(runs: Sequence[Run]) -> Run:
+    return Run(
+        *(statistics.median(getattr(run, each.name) for run in runs) for each in fields(Run))
+    )
+
+
+class Rig(contextlib.ExitStack):
+    """Everything that it starts ends with it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
+        self.folder.chmod(0o755)  # nginx's workers give up root
+        self.app_port = free_port()
+        (self.folder / "download").write_bytes(os.urandom(MIB))
+        answer = f"default_type application/json; return 200 '{ANSWER_BODY}';"
+        self.nginx(
+            self.app_port,
+            LOAD_CORE,
+            f"""server {{
+                listen 127.0.0.1:{self.app_port} backlog=4096;
+                location / {{ {answer} }}
+                location = /download {{ root {self.folder}; }}
+                # Mirroring makes nginx read the whole body before it answers.
+                location = /upload {{ mirror /free; try_files /none @uploaded; }}
+                location @uploaded {{ {answer} }}
+            }}""",
+        )
+
+    def subfolder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.folder))
+
+    def start(self, command: Sequence[object], port: int, **options: Any) -> int:
+        """Returns the process id once the port is open."""
+        with (self.folder / f"{port}.log").open("wb") as log:
+            process = subprocess.Popen([*map(str, command)], stdout=log, stderr=log, **options)
+        self.callback(process.wait)
+        self.callback(process.terminate)
+
+        def is_open() -> bool:
+            if process.poll() is not None:
+                raise SystemExit(Path(log.name).read_text())
+            with socket.socket() as sock:
+                return sock.connect_ex(("127.0.0.1", port)) == 0
+
+        eventually(is_open)
+        return process.pid
+
+    def nginx(self, port: int, core: int, servers: str) -> int:
+        folder = self.subfolder()
+        kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        (folder / "nginx.conf").write_text(
+            f"""daemon off; pid {folder}/pid; worker_rlimit_nofile 16384;
+            events {{ worker_connections 8192; }}
+            http {{
+                {" ".join(f"{kind}_temp_path {folder}/{kind};" for kind in kinds)}
+                access_log off; sendfile on; keepalive_requests 100000000;
+                client_max_body_size 0; client_body_buffer_size 2m;
+                {servers}
+            }}"""
+        )
+        command = [program("nginx"), "-e", "stderr", "-c", folder / "nginx.conf"]
+        return self.start([*pinned(core), *command], port)
+
+    def manager(
+        self,
+        tools: Sequence[object] = TOOLS,
+        cores: Sequence[int] = (FRONT_CORE,),
+        app_port: int | None = None,
+        start: bool = True,
+        **options: Any,
+    ) -> Manager:
+        """Tollhouse with its shipped defaults, logs and metrics included, but one worker."""
+        load = {"upstream": f"http://127.0.0.1:{app_port or self.app_port}"}
+        manifest = {"tools": list(tools)}
+        manager = Manager(self.subfolder(), manifest, load, prefix=pinned(*cores), **options)
+        self.callback(manager.close)
+        return manager.start() if start else manager
+
+    def wrk(
+        self,
+        door: Door,
+        path: str,
+        headers: Mapping[str, str],
+        *,
+        body: bytes = REQUEST_BODY,
+        connections: int = 64,
+        seconds: int = 3,
+        lua: str = "",
+        refused: bool = False,
+        paid: bool = False,
+    ) -> Run:
+        """Fails unless every answer is as expected and, if `paid`, has exactly one fee."""
+        (self.folder / "body").write_bytes(body)
+        script = [f"wrk.headers[{json.dumps(k)}] = {json.dumps(v)}" for k, v in headers.items()]
+        if body:
+            script.append(
+                f'wrk.method = "POST"; wrk.body = io.open("{self.folder}/body"):read("*a")'
+            )
+        (self.folder / "load.lua").write_text("\n".join([*script, lua, _REPORT]))
+        command = [*pinned(LOAD_CORE), program("wrk"), "-t1", f"-c{connections}", f"-d{seconds}s"]
+        command += ["--timeout", "30s", "-s", str(self.folder / "load.lua")]
+
+        with checking_fees(door.manager if paid else None, connections) as answered:
+            before = cpu_seconds(door.pid)
+            url = f"https://localhost:{door.port}{path}"
+            output = subprocess.run([*command, url], capture_output=True, text=True, check=True)
+            used, resident = cpu_seconds(door.pid) - before, resident_bytes(door.pid)
+            seen = json.loads(output.stdout.splitlines()[-1])
+            answers = seen["answers"]
+            if not answers or seen["broken"] or seen["not_2xx"] != (answers if refused else 0):
+                raise SystemExit(f"{door.name} gave unexpected answers to {path}: {seen}")
+            answered.append(answers)
+        rate = answers / seen["seconds"]
+        return Run(rate, used / answers * 1e6, seen["p50"] / 1e3, seen["p99"] / 1e3, resident / 1e6)
+
+
+def pull_all(manager: Manager, limit: int = 50_000) -> Iterator[dict[str, Any]]:
+    """Pulls and acknowledges until the feed is empty."""
+    page = manager.feed(f"limit={limit}")
+    while fees := page["api_fees"]:
+        yield from fees
+        page = manager.feed(f"limit={limit}&ack={fees[-1]['seq']}&epoch={page['epoch']}")
+
+
+@contextlib.contextmanager
+def checking_fees(manager: Manager | None, connections: int) -> Iterator[list[int]]:
+    """wrk stops with a call in flight on each connection, and does not count those answers."""
+    answered: list[int] = []
+    if manager:
+        manager.acknowledge_all()
+    yield answered
+    if manager:
+        time.sleep(0.1)
+        fees = len({fee["call_id"] for fee in pull_all(manager)})
+        if not 0 <= fees - sum(answered) <= connections:
+            raise SystemExit(f"{fees} fees for {sum(answered)} paid answers")
+
+
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """In Markdown, as docs/performance.md holds it."""
+    for row in (headings, ["---"] * len(headings), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")
+    print(flush=True)
