@@ -119,3 +119,7 @@ def test_nothing_is_booked_on_damaged_debts(history, location):
         connection.exec_driver_sql("DELETE FROM debts")
     with pytest.raises(LedgerError, match="damaged"):
         history.topup("guest", 1000)
+    with raw_connection(location) as connection:
+        connection.exec_driver_sql("DELETE FROM house")
+    with pytest.raises(LedgerError, match="damaged"):
+        history.audit()

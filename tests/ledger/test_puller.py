@@ -230,6 +230,15 @@ def test_a_list_that_is_refused_holds_up_no_fee_and_no_other_manager(ledger, man
     assert ledger.blocklist(OTHER_MANAGER).version == 1
 
 
+def test_a_manager_reached_by_an_unregistered_url_keeps_its_list(ledger, manager, caplog):
+    manager.add(event())
+    pull(ledger, manager)
+    manager.add(event())
+    [result] = Puller(ledger, ["https://alias.example"], lambda _: manager).once()
+    assert (result.parked, manager.blocked["payers"]) == (1, ["payer"])
+    assert "no app is registered under this URL" in caplog.text
+
+
 def test_a_list_too_long_keeps_the_largest_debtors(ledger, manager, monkeypatch, caplog):
     monkeypatch.setattr(blocking, "MAX_PAYER_BYTES", 8)
     manager.add(event(1, "a"), event(3, "b"), event(2, "c"))

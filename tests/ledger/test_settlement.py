@@ -176,7 +176,15 @@ def test_malformed_events_are_parked_whole_and_once_and_block_nothing(ledger):
 
 
 @pytest.mark.parametrize(
-    "raw", [b'"\xff\xfe"', b'"a\x00\nb"', b"9" * 9000, b"1e999", b"[" * 99 + b"]" * 99]
+    "raw",
+    [
+        b'"\xff\xfe"',
+        b'"a\x00\nb"',
+        b"9" * 9000,
+        b"1e999",
+        b'[{"]\\"":' * 5000 + b"1" + b"}]" * 5000,
+    ],
+    ids=range(5),
 )
 def test_bytes_that_strict_json_refuses_spoil_only_their_event(raw):
     body = json.dumps({"api_fees": [event(credits="?"), event()], "epoch": "first"}).encode()

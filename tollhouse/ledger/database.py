@@ -92,6 +92,8 @@ class Database:
         except (sa.exc.DBAPIError, self._dialect.driver_error) as error:
             cause = str(getattr(error, "orig", error)).partition("\n")[0]
             raise StorageError(f"{self._dialect.name}: {cause}") from error
+        except sa.exc.NoResultFound as error:
+            raise StorageError(f"{self._dialect.name} is damaged: its totals are gone") from error
 
     def _bring_up_to_date(self, create: bool) -> None:
         with self.read() as session:

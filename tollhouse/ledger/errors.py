@@ -1,8 +1,8 @@
-"""What the ledger raises. Whatever raised has changed nothing."""
+"""What the ledger raises."""
 
 
 class LedgerError(Exception):
-    """The ledger refused an operation, or could not carry it out."""
+    """The ledger refused an operation and changed nothing, or could not carry it out."""
 
 
 class StorageError(LedgerError):

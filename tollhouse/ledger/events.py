@@ -1,6 +1,7 @@
 """Reads a page of a manager's feed, so that no event in it can spoil the others. No I/O."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -15,6 +16,8 @@ from tollhouse.ledger.names import CALL_ID, text_fault
 from tollhouse.manifest.money import MAX_CREDITS
 
 _EARLIEST, _LATEST = datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
+_MAX_DEPTH = 64
+_NEXT_BRACKET = re.compile(r'(?:[^][{}"]++|"(?:[^"\\]++|\\.?)*+"?)*+([][{}]?)', re.DOTALL)
 
 
 class Fee(msgspec.Struct, omit_defaults=True, gc=False):
@@ -111,7 +114,24 @@ def read_event(text: str) -> Event:
 
 def _parse(text: str) -> Any:
     # msgspec would refuse the whole page for one lone surrogate, and int() for one huge number.
-    return json.loads(text, strict=False, parse_int=_integer)
+    return json.loads(_shallow(text), strict=False, parse_int=_integer)
+
+
+def _shallow(text: str) -> str:
+    """Quotes whatever nests too deeply to parse, so that it spoils only its own event."""
+    pieces, copied, depth = [], 0, 0
+    for bracket in _NEXT_BRACKET.finditer(text):
+        if bracket[1] in ("[", "{"):
+            depth += 1
+            if depth == _MAX_DEPTH:
+                pieces.append(text[copied : bracket.start(1)])
+                copied = bracket.start(1)
+        elif bracket[1]:
+            if depth == _MAX_DEPTH:
+                pieces.append(json.dumps(text[copied : bracket.end()]))
+                copied = bracket.end()
+            depth -= 1
+    return "".join(pieces) + text[copied:]
 
 
 def _integer(digits: str) -> int | dict[str, str]:

@@ -204,9 +204,9 @@ class Ledger:
         with self._database.read() as session:
             yield from reports.invoices(session)
 
-    def apps(self) -> list[registry.Registration]:
+    def apps(self, manager: str | None = None) -> list[registry.Registration]:
         with self._database.read() as session:
-            return registry.in_force(session)
+            return registry.in_force(session, manager and manager_origin(manager))
 
     def parked(self, *, everything: bool = False) -> Iterator[parking.Parked]:
         """With `everything`, also those since settled or dismissed."""

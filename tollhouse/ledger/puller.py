@@ -197,6 +197,10 @@ class _Source:
 
     def _block(self) -> None:
         """Sends the list even if it has not changed, since the manager may have been restored."""
+        if not self._ledger.apps(self._manager):
+            # This may be a manager known by another URL, whose list an empty one would wipe.
+            self._warn_once("no app is registered under this URL, so its fees will be parked")
+            return
         above = 0
         for _ in range(VERSION_ATTEMPTS):
             blocklist = self._ledger.blocklist(self._manager, above=above)

@@ -179,9 +179,10 @@ class _Settlement:
 
     def _tool_ids(self, wanted: set[tuple[str, str, str]]) -> dict[tuple[str, str, str], int]:
         apps: dict[int, Registration] = {self._apps[app].id: self._apps[app] for app, *_ in wanted}
+        theirs = tools.select().where(tools.c.registration_id.in_(apps))
         ids = {
             (apps[tool.registration_id].app, tool.name, tool.image_digest): tool.id
-            for tool in self._session.among(tools.select(), tools.c.registration_id, apps)
+            for tool in self._session.among(theirs, tools.c.name, {name for _, name, _ in wanted})
         }
         if missing := sorted(wanted - ids.keys()):
             new = list(enumerate(missing, self._session.next_id(tools)))
