@@ -11,20 +11,17 @@ from msgspec import Raw, Struct
 
 from tollhouse.manifest.routes import route_key
 from tollhouse.manifest.wit_rules import SCHEMA, rpc_path
+from tollhouse.proxy.allowance import Allowance, Share
 from tollhouse.proxy.exchange import (
     JSON,
     NO_STORE,
-    BodyStream,
     Refusal,
     Reply,
     Request,
     method_not_allowed,
-    retry_after,
 )
-from tollhouse.proxy.settings import KIB, MIB
+from tollhouse.proxy.settings import KIB
 
-# A body is read before its caller is known. This many bytes of them may be held for one app.
-MAX_HELD_BYTES = 128 * MIB
 _LONGEST_FIELD = 32 * KIB
 
 
@@ -40,7 +37,7 @@ _ENVELOPE = msgspec.json.Decoder(_Envelope)
 
 class Rpc:
     def __init__(self, app: str, schema: bytes, body_limit: int) -> None:
-        self.held_bytes = 0
+        self._uploads = Allowance()  # a body is read before its caller is known
         self._schema_key = route_key(rpc_path(app, SCHEMA))
         self._schema = schema
         self._body_limit = body_limit
@@ -49,46 +46,21 @@ class Rpc:
         self, key: str, request: Request, reply: Reply, gate: Callable[[], Awaitable[None]]
     ) -> None:
         """`gate` serves this same request. Raises Refusal."""
-        upload = None
         try:
             if key == self._schema_key:
                 if request.method not in ("GET", "HEAD"):
                     raise method_not_allowed("GET", "HEAD")
                 await reply.send(200, [JSON, NO_STORE], self._schema)
                 return
-            if request.method == "POST" and not request.websocket:
-                if not isinstance(request.body, bytes):
-                    request.body = upload = _Upload(request.body, self)
-                _take_credentials(request, await request.read(self._body_limit))
-            await gate()
+            with Share(self._uploads) as upload:
+                if request.method == "POST" and not request.websocket:
+                    _take_credentials(request, await upload.read(request, self._body_limit))
+                await gate()
         except Refusal as refusal:
             details = {**refusal.details, "status": "error", "message": refusal.message}
             raise Refusal(
                 refusal.status, refusal.code, refusal.message, refusal.headers, details=details
             ) from None
-        finally:
-            if upload:
-                self.held_bytes -= upload.size
-
-
-class _Upload:
-    """Counts a body's bytes as they arrive."""
-
-    def __init__(self, body: BodyStream, rpc: Rpc) -> None:
-        self.length = body.length
-        self.size = 0
-        self._body = body
-        self._rpc = rpc
-
-    async def read(self) -> bytes:
-        piece = await self._body.read()
-        self.size += len(piece)
-        self._rpc.held_bytes += len(piece)
-        # Small calls go on whatever the large ones hold.
-        if self._rpc.held_bytes > MAX_HELD_BYTES and self.size > 16 * KIB:
-            message = "the app is receiving as much as it may: retry shortly"
-            raise Refusal(503, "app_busy", message, retry_after(1))
-        return piece
 
 
 def _take_credentials(request: Request, body: bytes) -> None:

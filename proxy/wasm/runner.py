@@ -10,6 +10,7 @@ import hashlib
 import resource
 import signal
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,15 @@ from wasmtime.component import Component, ExportIndex, Linker
 from tollhouse.manifest.wit_types import WitType
 from tollhouse.proxy.wasm.engine import become_child, causes, new_engine
 from tollhouse.proxy.wasm.values import Arguments, BadArgument, Value, ffi, to_json
-from tollhouse.proxy.wasm.wire import ANSWER, CALL, MAX_ANSWER_BYTES, TRIAL, Guest, failure
+from tollhouse.proxy.wasm.wire import (
+    ANSWER,
+    CALL,
+    MAX_ANSWER_BYTES,
+    NOT_BEGUN,
+    TRIAL,
+    Guest,
+    failure,
+)
 
 # Beside the guest's memory: the interpreter, and the largest arguments and result in every form.
 HOST_BYTES = 512 * 1024 * 1024
@@ -159,8 +168,11 @@ def main() -> None:
     _lower_limit(resource.RLIMIT_NOFILE, MAX_OPEN_FILES)
     _send(200, b"")
     while head := source.read(CALL.size):
-        number, credits, length = CALL.unpack(head)
+        number, credits, begin_by, length = CALL.unpack(head)
         body = source.read(length)
+        if time.monotonic() > begin_by:
+            _send(NOT_BEGUN, b"")
+            continue
         signal.setitimer(signal.ITIMER_REAL, guest.seconds)
         answer = runner.answer(number, credits, body)
         signal.setitimer(signal.ITIMER_REAL, 0)

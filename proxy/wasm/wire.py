@@ -8,10 +8,11 @@ from msgspec import Struct
 
 from tollhouse.manifest.wit_types import Function
 
-# A call is (function number, credits charged, length), then the request's body.
-CALL = struct.Struct("<IQI")
+# A call is (function number, credits charged, the latest time to begin it, length), then its body.
+CALL = struct.Struct("<IQdI")
 # An answer is (HTTP status, length), then the response's body.
 ANSWER = struct.Struct("<HI")
+NOT_BEGUN = 0  # in place of a status: the time to begin the call had passed
 TRIAL = 2**32 - 1  # in place of a function's number: only instantiate the component
 
 MISSING_EXTRA = "Wasm apps need an extra: pip install 'tollhouse[wasm]'"

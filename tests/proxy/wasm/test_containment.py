@@ -90,7 +90,7 @@ class App:
         return status, answer.get("code") or next((r["value"] for r in answer["returns"]), None)
 
     def processes(self):
-        return [runner._process.get_pid() for runner in self.pool._runners if runner.ready]
+        return [runner.pid for runner in self.pool.processes if runner.ready]
 
 
 @pytest.fixture
@@ -108,7 +108,7 @@ async def start(tmp_path):
     yield start
     for app in apps:
         app.pool.close()
-        await until(lambda app=app: not app.pool._runners)
+        await until(lambda app=app: not app.pool.processes)
 
 
 async def until(condition):
@@ -186,6 +186,31 @@ async def test_an_abandoned_answer_never_reaches_the_next_caller(start):
     assert await calls[2] == (200, "c")
 
 
+async def test_a_backlog_gives_each_caller_their_own_answer(start):
+    app = await start(GUEST, max_concurrency=2)
+    texts = [str(number) * (50_000 if number % 50 == 7 else 1) for number in range(200)]
+    answers = await asyncio.gather(*(app.call("echo", text=text) for text in texts))
+    assert answers == [(200, text) for text in texts]
+
+
+async def test_calls_sent_along_with_a_stuck_one_are_served_by_another_runner(start):
+    app = await start(GUEST, max_fuel=ENDLESS, max_seconds=3600, max_concurrency=2)
+    before = [asyncio.create_task(app.call("count")) for _ in range(3)]
+    stuck = asyncio.create_task(app.call("spin"))
+    after = [app.call("count") for _ in range(40)]
+    assert await asyncio.gather(*before, *after) == [(200, 1)] * 43
+    await until(lambda: 19 in (os.getpriority(os.PRIO_PROCESS, pid) for pid in app.processes()))
+    assert not stuck.done()
+    stuck.cancel()
+
+
+async def test_a_deadline_fails_only_the_call_that_passed_it(start):
+    app = await start(GUEST, max_fuel=ENDLESS, max_seconds=1, max_concurrency=1)
+    names = ["count", "spin", "count", "spin", "count"]
+    outcomes = await asyncio.gather(*map(app.call, names), return_exceptions=True)
+    assert [isinstance(outcome, AppFault) for outcome in outcomes] == [n == "spin" for n in names]
+
+
 async def test_a_killed_runner_fails_one_call_only(start):
     app = await start(GUEST, max_fuel=ENDLESS)
     await app.call("count")
@@ -201,7 +226,7 @@ async def test_spare_runners_are_let_go(start, monkeypatch):
     monkeypatch.setattr(pools, "SPARE_SECONDS", 0.05)
     app = await start(GUEST, max_concurrency=2)
     assert await asyncio.gather(app.call("count"), app.call("count")) == [(200, 1)] * 2
-    await until(lambda: len(app.pool._runners) == 1)
+    await until(lambda: len(app.pool.processes) == 1)
     assert await app.call("count") == (200, 1)
 
 

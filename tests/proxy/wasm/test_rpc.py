@@ -8,7 +8,7 @@ import pytest
 import tollhouse
 from tests.support.components import ECHO, OUTCOME, SPIN, component, price, wasm_entry
 from tests.support.manager import encode_request, eventually, read_response
-from tollhouse.proxy.wasm.rpc import MAX_HELD_BYTES
+from tollhouse.proxy.allowance import MAX_HELD_BYTES
 
 INTERFACE = "example:shop/more@1.0.0"
 SHOP = component(
