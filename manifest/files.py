@@ -1,5 +1,6 @@
-"""Reads the files that an author keeps in a repository."""
+"""Reads an author's files, up to a limit."""
 
+import io
 import json
 from pathlib import Path
 from typing import Any
@@ -13,17 +14,22 @@ from tollhouse.manifest.model import Manifest
 MAX_FILE_BYTES = 8 * MAX_BYTES  # room for the indentation that a label leaves out
 
 
+def read_bytes(path: Path, limit: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(limit + 1)
+    except OSError as error:
+        raise ManifestError(f"cannot read {path}: {error.strerror}") from None
+    if len(content) > limit:
+        raise ManifestError(f"{path} is longer than {limit} bytes")
+    return content
+
+
 def read_source(path: Path) -> str:
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise ManifestError(f"{path}: {error.strerror}") from None
+        return io.TextIOWrapper(io.BytesIO(read_bytes(path, MAX_FILE_BYTES)), "utf-8-sig").read()
     except UnicodeDecodeError:
         raise ManifestError(f"{path}: the file is not UTF-8; save it as UTF-8") from None
-    if len(text) > MAX_FILE_BYTES:
-        raise ManifestError(f"{path}: the file is longer than {MAX_FILE_BYTES} characters")
-    return text
 
 
 def read_manifest_file(path: Path) -> tuple[Any, Manifest]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from tollhouse.manifest.errors import ManifestError, quoted
 from tollhouse.manifest.fields import Fields, parse_json
+from tollhouse.manifest.files import read_bytes
 
 MAX_BLOB_BYTES = 16 * 1024 * 1024  # a config may repeat its labels in its history
 MAX_NESTED_INDEXES = 4
@@ -59,7 +60,7 @@ def read_layout(folder: Path, digest: str, architecture: str | None = None) -> M
 def layout_digests(folder: Path) -> list[str]:
     """The images that a layout lists."""
     try:
-        index = _parsed(_read_file(folder / "index.json"))
+        index = _parsed(read_bytes(folder / "index.json", MAX_BLOB_BYTES))
         return list(dict.fromkeys(entry.text("digest") for entry in _runnable(index)))
     except ManifestError as error:
         raise ManifestError(f"OCI layout {folder}: {error}") from None
@@ -93,21 +94,10 @@ def _follow(folder: Path, descriptor: Fields) -> Fields:
 def _read_blob(folder: Path, digest: str) -> Fields:
     if not _DIGEST.fullmatch(digest):
         raise ManifestError(f"{quoted(digest)} is not a SHA-256 digest")
-    content = _read_file(_blob_path(folder, digest))
+    content = read_bytes(_blob_path(folder, digest), MAX_BLOB_BYTES)
     if (found := _digest_of(content)) != digest:
         raise ManifestError(f"the blob {digest} has been altered: its content hashes to {found}")
     return _parsed(content)
-
-
-def _read_file(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BLOB_BYTES + 1)
-    except OSError as error:
-        raise ManifestError(f"cannot read {path.name}: {error.strerror}") from None
-    if len(content) > MAX_BLOB_BYTES:
-        raise ManifestError(f"{path.name} is longer than {MAX_BLOB_BYTES} bytes")
-    return content
 
 
 def _parsed(content: bytes) -> Fields:

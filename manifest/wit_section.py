@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tollhouse.manifest.errors import ManifestError
 from tollhouse.manifest.fields import MAX_BYTES, Fields, parse_json
+from tollhouse.manifest.files import read_bytes
 
 _COMPONENT_HEADER = b"\0asm\x0d\0\x01\0"
 _NAME = b"package-docs"
@@ -14,14 +15,7 @@ MAX_COMPONENT_BYTES = 64 * 1024 * 1024
 
 
 def read_component(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_COMPONENT_BYTES + 1)
-    except OSError as error:
-        raise ManifestError(f"{path}: {error.strerror}") from None
-    if len(content) > MAX_COMPONENT_BYTES:
-        raise ManifestError(f"{path}: a component may have at most {MAX_COMPONENT_BYTES} bytes")
-    return content
+    return read_bytes(path, MAX_COMPONENT_BYTES)
 
 
 def read_docs(component: bytes) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from pathlib import Path
 
 import pytest
 
@@ -48,6 +49,13 @@ def test_a_paid_answer_and_its_fee(manager):
         ("echo", 5000, digest),
         (f"{INTERFACE}/echo", 7, digest),
     ]
+
+
+def test_wasmtime_stays_out_of_the_process_that_holds_the_keys(deploy, tmp_path):
+    manager = deploy(apps=[wasm_entry(tmp_path, SHOP)])
+    assert call(manager, "free", text="").status == 200
+    libraries = Path(f"/proc/{manager.process.pid}/maps").read_text()
+    assert ("uvloop" in libraries, "libwasmtime" in libraries) == (True, False)
 
 
 def test_a_free_answer_claims_no_charge(manager):
