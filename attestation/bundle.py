@@ -18,7 +18,7 @@ from msgspec import Struct
 from tollhouse.attestation import binding, checks, layouts
 from tollhouse.attestation.collateral import issued_at
 from tollhouse.attestation.encoding import sha256
-from tollhouse.attestation.policy import read_text
+from tollhouse.attestation.files import read_text
 from tollhouse.attestation.receipts import (
     Receipt,
     ReceiptError,
@@ -80,7 +80,8 @@ class Bundle(Struct, frozen=True, forbid_unknown_fields=True):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         try:
-            document = msgspec.json.decode(read_text(Path(path), MOST_BYTES), type=dict[str, Any])
+            text = read_text(Path(path), ReceiptError, MOST_BYTES)
+            document = msgspec.json.decode(text, type=dict[str, Any])
             if (version := document.pop("version", None)) != VERSION:
                 raise ReceiptError(
                     f"{path}: its version is {version!r}; this program reads {VERSION}"

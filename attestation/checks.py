@@ -8,7 +8,7 @@ import msgspec
 from cryptography import x509
 from OpenSSL import crypto
 
-from tollhouse.attestation.certificates import common_name, raw_extensions
+from tollhouse.attestation.certificates import common_name
 from tollhouse.attestation.encoding import sha256
 from tollhouse.attestation.findings import Check, Findings, Step
 from tollhouse.attestation.policy import Policy, SnpPin, TdxPin
@@ -32,7 +32,7 @@ def chain(
     at: int,
 ) -> Check:
     leaf, now = presented[0], datetime.fromtimestamp(at, UTC)
-    if any(oid in raw_extensions(leaf) for oid in V1_QUOTE_OIDS):
+    if any(each.oid.dotted_string in V1_QUOTE_OIDS for each in leaf.extensions):
         return Step.CHAIN.failed("the leaf carries an RA-TLS v1 quote, which can be relayed")
     if not leaf.not_valid_before_utc <= now <= leaf.not_valid_after_utc:
         return Step.CHAIN.failed(

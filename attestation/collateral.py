@@ -21,8 +21,8 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from tollhouse.attestation import certificates, layouts
 from tollhouse.attestation.errors import CollateralError
+from tollhouse.attestation.files import MOST_BYTES, read_bytes
 
-MOST_BYTES = 1024 * 1024  # real collateral is under 20 KiB
 CACHE_SECONDS = 3600
 FETCH_SECONDS = 5
 
@@ -115,22 +115,11 @@ def is_url(place: str | Path) -> bool:
     return isinstance(place, str) and place.startswith(("http://", "https://"))
 
 
-def read_file(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise CollateralError(f"{path}: {error.strerror}") from error
-    if len(data) > MOST_BYTES:
-        raise CollateralError(f"{path}: the file is larger than {MOST_BYTES} bytes")
-    return data
-
-
 def _tdx_from_files(files: Sequence[Path], quote: bytes) -> bytes:
     wanted = layouts.fmspc(layouts.pck_chain(quote)[0])
     fitting: list[tuple[datetime, TdxCollateral]] = []
     for path in files:
-        data = read_file(path)
+        data = read_bytes(path, CollateralError)
         if b"tcb_info" not in data and _vendor_items(data):
             continue  # such as Intel's root, which is pinned here already
         try:
@@ -151,7 +140,7 @@ _Item = x509.Certificate | x509.CertificateRevocationList
 def _snp_from_files(files: Sequence[Path]) -> bytes:
     items: list[_Item] = []
     for path in files:
-        data = read_file(path)
+        data = read_bytes(path, CollateralError)
         found = _vendor_items(data)
         if not found:
             try:

@@ -9,9 +9,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 from tollhouse.attestation.errors import TollhouseError
+from tollhouse.attestation.files import read_text
 
 VERSION = 1
-MOST_BYTES = 1024 * 1024
 
 Hex32 = Annotated[str, Meta(pattern=r"^[0-9a-fA-F]{64}\Z")]
 Hex48 = Annotated[str, Meta(pattern=r"^[0-9a-fA-F]{96}\Z")]
@@ -70,7 +70,7 @@ class Policy(_Table, frozen=True, kw_only=True):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         try:
-            document = tomllib.loads(read_text(Path(path)))
+            document = tomllib.loads(read_text(Path(path), PolicyError))
             if "version" not in document:  # as in an empty file, which would pin nothing
                 raise PolicyError(f"{path}: a policy starts with `version = {VERSION}`")
             if (version := document.pop("version")) != VERSION:
@@ -81,7 +81,14 @@ class Policy(_Table, frozen=True, kw_only=True):
         except RecursionError as error:
             raise PolicyError(f"{path}: nested too deeply") from error
         except ValueError as error:
-            raise PolicyError(f"{path}: {str(error).replace('`$.', '`')}") from error
+            raise PolicyError(f"{path}: {_plain(error)}") from error
+
+    def validated(self) -> Self:
+        """For a policy made in code, where a stray None in a pin would pin nothing."""
+        try:
+            return msgspec.convert(msgspec.to_builtins(self), type(self))
+        except (msgspec.ValidationError, TypeError) as error:
+            raise PolicyError(f"the policy: {_plain(error)}") from error
 
     def to_toml(self) -> str:
         fields: dict[str, Any] = {"version": VERSION, **msgspec.to_builtins(self)}
@@ -91,18 +98,8 @@ class Policy(_Table, frozen=True, kw_only=True):
         return _assignments(fields) + "".join(f"\n{h}\n{_assignments(t)}" for h, t in tables)
 
 
-def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
-    """A file that a user supplies: a policy, a CA, a token or a bundle."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(most_bytes + 1)
-        if len(data) > most_bytes:
-            raise PolicyError(f"{path}: the file is larger than {most_bytes} bytes")
-        return data.decode("utf-8-sig")
-    except OSError as error:
-        raise PolicyError(f"{path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise PolicyError(f"{path}: the file is not UTF-8; save it as UTF-8") from error
+def _plain(error: Exception) -> str:
+    return str(error).replace("`$.", "`")
 
 
 def _assignments(fields: dict[str, Any]) -> str:

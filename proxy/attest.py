@@ -65,10 +65,10 @@ class Pacer:
             await asyncio.sleep(ahead - self.BURST_SECONDS)
 
 
-# A connection's first evidence is never held. Repeats and 503s are, or a few connections asking
-# in a loop would take this process's time from paid calls. 10,000 connections that re-attest
-# every five minutes need a third of this rate.
-_pacer = Pacer(rate=100)
+# Single challenges, repeats on one connection and 503s are paced, or callers who ask in a loop
+# would take this process's time from paid calls. Hardware gives one challenge a second, and
+# 10,000 connections that re-attest every five minutes need 33.
+_pacer = Pacer(rate=50)
 
 
 class _Ask(msgspec.Struct):
@@ -80,16 +80,16 @@ class _Ask(msgspec.Struct):
 
 async def attest(request: Request, reply: Reply, quotes: QuoteSource) -> None:
     peer = request.peer
-    repeat = peer.attestation != "none"
+    paced = False
     try:
         if request.method != "POST":
             raise method_not_allowed("POST")
         mode, context = _read_ask(await request.read(BODY_BYTES), peer.leaf.spki_hash)
-        if repeat:
+        if paced := mode == "challenge" or peer.attestation != "none":
             await _pacer.wait()
         quoted = await _evidence(mode, context, peer, quotes)
     except Refusal as refusal:
-        if refusal.status == 503 and not repeat:
+        if refusal.status == 503 and not paced:
             await _pacer.wait()
         raise AttestRefusal(
             refusal.status, refusal.code, refusal.message, refusal.headers

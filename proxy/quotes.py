@@ -15,7 +15,7 @@ from typing import TypeVar
 from tollhouse.attestation import binding
 from tollhouse.attestation.providers import Provider, ProviderError
 from tollhouse.proxy.exchange import Refusal, retry_after
-from tollhouse.proxy.logs import log
+from tollhouse.proxy.logs import log, log_bug
 
 DEADLINE_SECONDS = 8.0  # the stock SDKs give up after 10 and do not retry
 BACKLOG_SECONDS = 6.0  # a challenge that would wait longer is refused at once
@@ -175,8 +175,11 @@ class Quotes:
         loop = asyncio.get_running_loop()
         try:
             quote, seconds = await loop.run_in_executor(self._thread, self._timed, report_data)
-        except ProviderError as error:
-            log("quote_failed", reason=str(error))
+        except Exception as error:  # whatever it is, the waiters must hear of it
+            if isinstance(error, ProviderError):
+                log("quote_failed", reason=str(error))
+            else:
+                log_bug(error)
             return Refusal(503, "no_quote", "no quote available", retry_after(5))
         self._quote_seconds = (self._quote_seconds + seconds) / 2
         return Quoted(self._provider.tee, quote, minute or binding.quote_time(time.time()))

@@ -7,10 +7,11 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import quote
 
 import pytest
+from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from tests.support.hardware import Amd
-from tollhouse.attestation import certificates, collateral
+from tollhouse.attestation import certificates, collateral, layouts
 from tollhouse.attestation.collateral import CollateralSource
 from tollhouse.attestation.errors import CollateralError
 from tollhouse.attestation.simulator import Simulator
@@ -140,3 +141,20 @@ def test_files_are_read_afresh_and_must_fit_the_platform(tmp_path):
 def test_files_and_a_service_do_not_mix():
     with pytest.raises(CollateralError, match="not both"):
         CollateralSource(["a.json", "http://127.0.0.1:1"])
+
+
+def test_only_a_pinned_root_may_say_where_its_crl_is(service, monkeypatch):
+    key = certificates.new_key()
+    address = x509.UniformResourceIdentifier(f"http://127.0.0.1:{service.server_port}/root.der")
+    points = x509.CRLDistributionPoints([x509.DistributionPoint([address], None, None, None)])
+    valid = (SIMULATOR.root.not_valid_before_utc, SIMULATOR.root.not_valid_after_utc)
+    builder = certificates.draft("root", key.public_key(), valid, ca=True)
+    root = certificates.sign(builder.add_extension(points, False), SIMULATOR.root, key)
+    service.pages = pccs_pages() | {"/root.der": (b"\x30\x00", {})}
+    del service.pages["/sgx/certification/v4/rootcacrl"]
+    with pytest.raises(CollateralError, match="404"):
+        service.source.for_evidence(QUOTE + certificates.pem(root))
+    assert "/root.der" not in service.asked
+    monkeypatch.setattr(layouts, "INTEL_ROOTS", {layouts.fingerprint(root)})
+    document = service.source.for_evidence(QUOTE + certificates.pem(root))
+    assert json.loads(document)["root_ca_crl"] == "3000"

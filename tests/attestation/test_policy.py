@@ -1,6 +1,6 @@
 import pytest
 
-from tollhouse import Policy, PolicyError, SnpPin, TdxPin
+from tollhouse import AsyncClient, Policy, PolicyError, SnpPin, TdxPin
 
 REGISTERS = {"mrtd": "a" * 96, "rtmr1": "b" * 96, "rtmr2": "c" * 96}
 FULL = Policy(
@@ -49,3 +49,11 @@ def test_a_bad_policy_names_the_file_and_field(tmp_path, content, words):
     with pytest.raises(PolicyError, match=r"policy\.toml: ") as caught:
         Policy.load(tmp_path / "policy.toml")
     assert words in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "policy", [Policy(tdx=(TdxPin(**REGISTERS | {"mrtd": None}),)), Policy(profiles="production")]
+)
+def test_a_policy_made_in_code_is_checked_too(policy):
+    with pytest.raises(PolicyError, match="Expected"):
+        AsyncClient("https://localhost", policy=policy)

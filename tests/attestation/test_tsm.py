@@ -1,3 +1,4 @@
+import asyncio
 import errno
 import os
 import time
@@ -5,12 +6,13 @@ import time
 import pytest
 
 from tests.support.hardware import Amd, Tsm
-from tollhouse.attestation import layouts, tsm
+from tollhouse.attestation import binding, layouts, tsm
 from tollhouse.attestation.collateral import CollateralSource
 from tollhouse.attestation.policy import Policy
 from tollhouse.attestation.providers import ProviderError, open_provider
 from tollhouse.attestation.simulator import Simulator
 from tollhouse.attestation.verify import Trust, verify_evidence
+from tollhouse.proxy.quotes import Quotes
 
 DATA = bytes(range(64))
 SIMULATOR = Simulator()
@@ -106,3 +108,17 @@ def test_collateral_needs_a_source(tmp_path):
         provider_on(tdx_kernel())[0].collateral()
     with pytest.raises(ProviderError, match="absent"):
         provider_on(tdx_kernel(), CollateralSource([tmp_path / "absent"]))[0].collateral()
+
+
+async def test_a_one_second_quote_serves_a_whole_batch_and_leaves_the_event_loop_free():
+    kernel = tdx_kernel(seconds=1)
+    quotes, values = Quotes(provider_on(kernel)[0]), [n.to_bytes(64) for n in range(500)]
+    batch = asyncio.gather(*(quotes.batched(value, "client") for value in values))
+    turns_during_the_quote = 0
+    while not batch.done():
+        turns_during_the_quote += bool(kernel.entries)
+        await asyncio.sleep(0.01)
+    quotes.close()
+    assert (kernel.quotes, turns_during_the_quote > 0) == (1, True)
+    for value, result in zip(values, batch.result(), strict=True):
+        assert binding.proven_data(value, result.proof) == layouts.report_data_of(result.quote)

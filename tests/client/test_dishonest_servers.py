@@ -259,3 +259,11 @@ def test_a_streamed_body_that_was_consumed_is_an_error_before_paying(server):
             client.request("POST", "/browse", body=iter([b"a", b"b"]))
     assert not calls(server)
     assert budget.remaining == 5000
+
+
+def test_endless_421s_end_and_leave_nothing_reserved(server):
+    server.answer = lambda *_: (421, {"X-Tollhouse-Refusal": "misdirected"}, b"")
+    budget = Budget(5000)
+    with connect(server, consent=Consent(budget=budget)) as client:
+        assert client.call("browse").status == 421
+    assert (len(calls(server)), budget.remaining) == (4, 5000)

@@ -127,7 +127,8 @@ def test_bad_requests_get_errors_in_the_protocols_shape_on_one_connection(manage
 
 
 async def test_five_hundred_new_connections_need_a_handful_of_quotes(deploy):
-    manager = deploy(workers=2, attestation={"simulated_quote_seconds": 1})
+    patient = {"handshake_seconds": 60, "head_seconds": 60}
+    manager = deploy(workers=2, attestation={"simulated_quote_seconds": 1}, limits=patient)
     options = {"ca": manager.ca, "allow_simulated": True, "max_connections": 500}
     async with AsyncClient(manager.url, **options) as client:
         attestations = await asyncio.gather(*(client.attest() for _ in range(500)))

@@ -2,16 +2,13 @@
 
 import functools
 import inspect
-import os
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from pathlib import Path
 from typing import Self, TypedDict, Unpack
 
 import msgspec
 
-from tollhouse.attestation.collateral import CollateralSource
 from tollhouse.attestation.policy import Policy
 from tollhouse.client.attesting import Attestation, Attester
 from tollhouse.client.consent import Consent, Hold, Offer
@@ -33,7 +30,7 @@ from tollhouse.client.messages import (
 )
 from tollhouse.client.pool import Link, Pool
 from tollhouse.client.responses import MAX_BYTES, AsyncStream, Outcome, Response
-from tollhouse.client.trust import File, read_trust
+from tollhouse.client.trust import File, collateral_source, read_trust
 from tollhouse.client.wire import WIRE_ERRORS, describe
 from tollhouse.client.witness import Witness
 from tollhouse.manifest.model import Tool
@@ -87,7 +84,7 @@ class AsyncClient:
         self._consent = settings.get("consent") or Consent()
         self._timeout = settings.get("timeout", 930)  # a little over the manager's own limit
         trust = read_trust(
-            settings.get("policy"), settings.get("ca"), settings.get("allow_simulated") is True
+            settings.get("policy"), settings.get("ca"), settings.get("allow_simulated", False)
         )
         address, size = settings.get("connect_to"), settings.get("max_connections", 100)
         if size < 1:
@@ -209,7 +206,10 @@ class _Call:
                     continue
                 raise
             stale = answer.refusal in _OUT_OF_DATE and self._message.method != "HEAD"
-            if not stale or not attempts_left:
+            if not stale:
+                break
+            if not attempts_left:
+                self.withdraw()
                 break
             # The app, and maybe its price, has been replaced. Only a new connection can prove how.
             answer.close()
@@ -311,15 +311,6 @@ class _Call:
         names = ("authorization", "x-app-auth")
         headers = {name: value for name, value in given.items() if name.lower() in names}
         return await self._client.request("GET", path, headers=headers)
-
-
-def collateral_source(places: File | Sequence[File]) -> CollateralSource | None:
-    several = [places] if isinstance(places, str | os.PathLike) else places
-    return (
-        CollateralSource([p if isinstance(p, str) else Path(p) for p in several])
-        if several
-        else None
-    )
 
 
 def _offer(attestation: Attestation, message: Message) -> Offer | None:

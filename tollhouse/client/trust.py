@@ -1,12 +1,15 @@
 """Turns the caller's arguments and files into what the verifier takes."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from cryptography import x509
 
 from tollhouse.attestation.bundle import Bundle, prove
-from tollhouse.attestation.policy import Policy, PolicyError, read_text
+from tollhouse.attestation.collateral import CollateralSource
+from tollhouse.attestation.files import read_text
+from tollhouse.attestation.policy import Policy, PolicyError
 from tollhouse.attestation.receipts import Receipt
 from tollhouse.attestation.verify import Trust
 from tollhouse.client.errors import BadRequest
@@ -19,7 +22,17 @@ def read_trust(
 ) -> Trust:
     if not isinstance(policy, Policy):
         policy = Policy() if policy is None else Policy.load(policy)
-    return Trust(policy, () if ca is None else _authorities(ca), allow_simulated)
+    authorities = () if ca is None else _authorities(ca)
+    return Trust(policy.validated(), authorities, allow_simulated is True)  # and never "false"
+
+
+def collateral_source(places: File | Sequence[File]) -> CollateralSource | None:
+    several = [places] if isinstance(places, str | os.PathLike) else places
+    return (
+        CollateralSource([p if isinstance(p, str) else Path(p) for p in several])
+        if several
+        else None
+    )
 
 
 def verify_bundle(
@@ -47,7 +60,7 @@ class TokenFile:
         # A pipe, as from `<(command)`, can be read only once.
         changes = (status.st_mtime_ns, status.st_size) if self._path.is_file() else ()
         if (version := (status.st_ino, *changes)) != self._version:
-            words = read_text(self._path).split()
+            words = read_text(self._path, BadRequest).split()
             if len(words) != 1:
                 raise BadRequest(f"{self._path}: the file must hold one token and nothing else")
             self._token, self._version = words[0], version
@@ -55,7 +68,8 @@ class TokenFile:
 
 
 def _authorities(ca: File | bytes) -> tuple[x509.Certificate, ...]:
-    name, text = ("ca", ca) if isinstance(ca, bytes) else (ca, read_text(Path(ca)).encode())
+    name = "ca" if isinstance(ca, bytes) else ca
+    text = ca if isinstance(ca, bytes) else read_text(Path(ca), PolicyError).encode()
     try:
         return tuple(x509.load_pem_x509_certificates(text))
     except (ValueError, x509.InvalidVersion) as error:

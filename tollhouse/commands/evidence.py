@@ -8,12 +8,11 @@ from pathlib import Path
 import click
 
 from tollhouse.attestation import layouts
-from tollhouse.attestation.collateral import read_file
 from tollhouse.attestation.errors import EvidenceError
+from tollhouse.attestation.files import read_bytes
 from tollhouse.attestation.policy import Policy
 from tollhouse.attestation.verify import verify_evidence
-from tollhouse.client.asynchronous import collateral_source
-from tollhouse.client.trust import read_trust
+from tollhouse.client.trust import collateral_source, read_trust
 from tollhouse.commands.display import echo_report, showing_failure
 from tollhouse.commands.options import (
     FILE,
@@ -79,7 +78,7 @@ def command(
 
 
 def _read_evidence(file: Path) -> bytes:
-    evidence = read_file(file)
+    evidence = read_bytes(file, EvidenceError)
     try:
         if _HEX.fullmatch(text := evidence.decode("utf-8-sig", "replace")):
             evidence = bytes.fromhex("".join(text.split()))

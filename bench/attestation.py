@@ -1,0 +1,163 @@
+"""What attestation costs: `python -m bench.attestation`.
+
+The manager has one core, and the client or wrk the other. Evidence is the simulator's, either
+at once or after the second that hardware takes.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import time
+from collections.abc import Awaitable, Callable, Iterator
+
+import aiohttp
+import uvloop
+
+from bench.rig import (
+    LOAD_CORE,
+    REQUEST_BODY,
+    Door,
+    Rig,
+    cpu_seconds,
+    pinned,
+    print_table,
+    program,
+)
+from tests.support.manager import Manager
+from tollhouse import AsyncClient, Budget, Client, Consent
+from tollhouse.attestation.encoding import b64u, sha256
+
+CALLS = 600
+ROUNDS = 5
+JSON = {"Content-Type": "application/json"}
+
+
+def trusting(manager: Manager) -> dict[str, object]:
+    consent = Consent(budget=Budget(10**15))
+    return {"ca": manager.ca, "allow_simulated": True, "token": manager.token(), "consent": consent}
+
+
+async def attest_many(manager: Manager, total: int, at_once: int) -> list[object]:
+    """Each is a new connection, with every check made."""
+    options = trusting(manager) | {"max_connections": at_once, "reattest_seconds": 0}
+    async with AsyncClient(manager.url, **options) as client:
+        served, started = cpu_seconds(manager.process.pid), time.perf_counter()
+        results = await asyncio.gather(*(client.attest() for _ in range(total)))
+        seconds = time.perf_counter() - started
+        served = cpu_seconds(manager.process.pid) - served
+    quotes = len({each.presented.evidence for each in results})
+    return [f"{seconds:.2f}", f"{total / seconds:,.0f}", quotes, f"{served / total * 1e3:.2f}"]
+
+
+def connections(fast: Manager, slow: Manager) -> None:
+    cases = (
+        ("300, one at a time", fast, 300, 1),
+        ("1,000, 64 at a time", fast, 1000, 64),
+        ("500 at once, one-second quotes", slow, 500, 500),
+    )
+    print_table(
+        ["New attested connections", "Seconds", "A second", "Quotes", "Manager's CPU each, ms"],
+        [[name, *uvloop.run(attest_many(*case))] for name, *case in cases],
+    )
+
+
+@contextlib.contextmanager
+def flood(rig: Rig, manager: Manager, mode: str, reconnect: bool) -> Iterator[None]:
+    """64 connections that ask for evidence as fast as they are answered."""
+    with Client(manager.url, **trusting(manager)) as client:
+        leaf = b64u(sha256(client.attest().session.key))
+    ask = json.dumps({"v": 2, "mode": mode, "leaf": leaf, "context": b64u(bytes(32))})
+    script = rig.folder / "flood.lua"
+    script.write_text(f'wrk.method = "POST"; wrk.body = {json.dumps(ask)}')
+    command = [*pinned(LOAD_CORE), program("wrk"), "-t1", "-c64", "-d60s", "-s", str(script)]
+    command += ["-H", "Connection: close"] if reconnect else []
+    url = f"{manager.url}/__privasys/attest"
+    with subprocess.Popen([*command, url], stdout=subprocess.DEVNULL) as process:
+        try:
+            time.sleep(1)
+            yield
+            if process.poll() is not None:
+                raise SystemExit("the flood ended early")
+        finally:
+            process.terminate()
+
+
+def floods(rig: Rig, fast: Manager, slow: Manager) -> None:
+    rows = []
+    for name, manager, mode, reconnect in (
+        ("challenges, one-second quotes", slow, "challenge", False),
+        ("challenges, instant quotes", fast, "challenge", False),
+        ("challenges on new connections", fast, "challenge", True),
+        ("batched, instant quotes", fast, "batched", False),
+    ):
+        paying = (Door.of(manager), "/browse", manager.approval() | JSON)
+        calm = rig.wrk(*paying, paid=True).rate
+        with flood(rig, manager, mode, reconnect):
+            flooded = rig.wrk(*paying, paid=True).rate
+        rows.append([name, f"{calm:,.0f}", f"{flooded:,.0f}", f"{flooded / calm:.2f}"])
+    print_table(["Flood", "Paid calls/s before", "During", "Ratio"], rows)
+
+
+async def cost(call: Callable[[], Awaitable[int]]) -> tuple[float, float]:
+    """The client's CPU and the elapsed time for each of many calls in turn, in microseconds."""
+    used, started = time.process_time(), time.perf_counter()
+    for _ in range(CALLS):
+        if await call() != 200:
+            raise SystemExit("a paid call failed")
+    return (time.process_time() - used) / CALLS * 1e6, (time.perf_counter() - started) / CALLS * 1e6
+
+
+async def clients(manager: Manager) -> None:
+    approval = manager.approval() | JSON
+    async with (
+        aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=manager.tls)) as session,
+        AsyncClient(manager.url, **trusting(manager)) as client,
+    ):
+
+        async def plain(**more: str) -> int:
+            url, headers = f"{manager.url}/browse", approval | more
+            async with session.post(url, data=REQUEST_BODY, headers=headers) as response:
+                await response.read()
+                return response.status
+
+        async def ours() -> int:
+            return (await client.request("POST", "/browse", body=REQUEST_BODY, headers=JSON)).status
+
+        async def blocking() -> int:
+            return threaded.request("POST", "/browse", body=REQUEST_BODY, headers=JSON).status
+
+        calls = {
+            "aiohttp": plain,
+            "aiohttp, with a key": lambda: plain(**{"Idempotency-Key": os.urandom(16).hex()}),
+            "AsyncClient": ours,
+            "Client": blocking,
+        }
+        with Client(manager.url, **trusting(manager)) as threaded:
+            rounds = [[await cost(call) for call in calls.values()] for _ in range(ROUNDS)]
+    medians = [
+        [*map(statistics.median, zip(*runs, strict=True))] for runs in zip(*rounds, strict=True)
+    ]
+    print_table(
+        ["Client", "CPU for a paid call, µs", "Against aiohttp", "Elapsed, µs"],
+        [
+            [name, f"{cpu:.0f}", f"{cpu / medians[0][0]:.2f}", f"{elapsed:.0f}"]
+            for name, (cpu, elapsed) in zip(calls, medians, strict=True)
+        ],
+    )
+
+
+def main() -> None:
+    with Rig() as rig:
+        fast, slow = rig.manager(), rig.manager(attestation={"simulated_quote_seconds": 1})
+        rig.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {LOAD_CORE})
+        connections(fast, slow)
+        floods(rig, fast, slow)
+        uvloop.run(clients(fast))
+
+
+if __name__ == "__main__":
+    main()
