@@ -24,6 +24,9 @@ from tollhouse.proxy.exchange import (
     send_json,
 )
 from tollhouse.proxy.management import BILLING, INVALID_TOKEN, MANAGER, ManagementCall
+from tollhouse.proxy.mcp.messages import PATH as MCP
+from tollhouse.proxy.mcp.server import McpServer
+from tollhouse.proxy.mcp.wasm_routes import is_tools_route
 from tollhouse.proxy.metrics import Tally
 from tollhouse.proxy.receipts import serve_receipt
 from tollhouse.proxy.tokens import Claims, Tokens, bearer
@@ -40,12 +43,13 @@ _EVIDENCE = {RESERVED + "attest": attest.attest, RESERVED + "collateral": attest
 class Site:
     """One running instance of an app, as this worker reaches it."""
 
-    __slots__ = ("app", "backend", "calls_in_flight")
+    __slots__ = ("app", "backend", "calls_in_flight", "mcp")
 
     def __init__(self, app: App, backend: Backend) -> None:
         self.app = app
         self.backend = backend
         self.calls_in_flight = 0
+        self.mcp: McpServer | None = None  # made on first use
 
     async def until_idle(self) -> None:
         while self.calls_in_flight:
@@ -120,13 +124,23 @@ class Front:
             key = route_key(request.path)
         except BadPath as error:
             raise bad_path(error) from None
-        if key.startswith(RESERVED):
+        if key == MCP:
+            await self._mcp_of(site).serve(site, request, reply)
+        elif key.startswith(RESERVED):
             await self._serve_reserved(site, key, request, reply)
+        elif isinstance(site.backend, WasmBackend) and is_tools_route(key):
+            await self._mcp_of(site).wasm_routes.serve(site, site.backend.rpc, key, request, reply)
         elif isinstance(site.backend, WasmBackend):
             gate = partial(self._calls.serve, site.app, site.backend, key, request, reply)
             await site.backend.rpc.serve(key, request, reply, gate)
         else:
             await self._calls.serve(site.app, site.backend, key, request, reply)
+
+    def _mcp_of(self, site: Site) -> McpServer:
+        if site.mcp is None:
+            store = self._services.store
+            site.mcp = McpServer(site.app, self._config, self._calls, self._tokens, store)
+        return site.mcp
 
     async def _serve_reserved(self, site: Site, key: str, request: Request, reply: Reply) -> None:
         if key != RESERVED + "manifest" and not key.startswith(_RECEIPTS):

@@ -20,7 +20,8 @@ class Section(Struct, frozen=True, forbid_unknown_fields=True):
 class Tls(Section, frozen=True):
     ca_cert: Text | None = None
     ca_key: Text | None = None
-    names: tuple[Text, ...] = ()  # further host names and addresses of the management API
+    # Further host names and addresses of the management API.
+    names: tuple[Annotated[str, Meta(pattern=r"^[a-z0-9.:-]{1,253}\Z")], ...] = ()
     leaf_seconds: Annotated[float, Meta(ge=2, le=86400)] = 86400
 
 
@@ -76,6 +77,8 @@ class Limits(Section, frozen=True):
     drain_seconds: Seconds = 25  # inside the 30 s that most supervisors allow after SIGTERM
     body_bytes: Count = 1024 * MIB
     wasm_body_bytes: Annotated[int, Meta(ge=1, le=64 * MIB)] = 8 * MIB  # it is held in memory
+    mcp_body_bytes: Annotated[int, Meta(ge=1, le=64 * MIB)] = 4 * MIB  # likewise
+    mcp_result_bytes: Annotated[int, Meta(ge=1, le=64 * MIB)] = 8 * MIB  # likewise
     management_body_bytes: Count = 96 * MIB  # a 64 MiB Wasm component in base64
     label_bytes: Count = MIB
     label_depth: Annotated[int, Meta(ge=1, le=256)] = 64
