@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -99,8 +100,7 @@ def _checked(document: dict[str, Any], folder: Path) -> Config:
         if url and (problem := key_url_problem(url, development=config.development)):
             raise ConfigError(f"`auth.{name}` {problem}")
     for origin in config.cors.origins:
-        parts = urlsplit(origin)
-        if origin != "*" and (not parts.netloc or origin != f"{parts.scheme}://{parts.netloc}"):
+        if not re.fullmatch(r"\*|[a-z-]+://([a-z0-9.-]+|\[[0-9a-f:]+\])(:[0-9]+)?", origin):
             raise ConfigError(f'`cors.origins`: "{origin}" must look like "https://app.example"')
     return config
 

@@ -100,6 +100,7 @@ class Connection(web.RequestHandler):
         self._cut = False
         self._arriving: StreamReader = EMPTY_PAYLOAD  # the body of the last request parsed
         self._head_bytes = 0
+        self._last_bytes = b""
         self._unparsable: Refusal | None = None
 
     def export_keying_material(self, label: bytes, context: bytes) -> bytes:
@@ -137,6 +138,7 @@ class Connection(web.RequestHandler):
     def data_received(self, data: bytes) -> None:
         if self._unparsable:
             return
+        self._last_bytes = self._last_bytes[-6:] + data[-6:]
         parsed_before = self._request_count
         in_head = self._arriving.is_eof() and not self._upgraded
         super().data_received(data)
@@ -153,6 +155,10 @@ class Connection(web.RequestHandler):
             self._head_bytes += len(data)
             if self._head_bytes > self.limits.head_bytes:
                 self._give_up_on_head(self._head_too_large())
+
+    def may_have_had_trailers(self) -> bool:
+        """aiohttp's parser takes a request's last trailer for a header of the next request."""
+        return bool(self._messages) or not self._last_bytes.endswith(b"\n0\r\n\r\n")
 
     def _explain(self, error: BaseException) -> Refusal:
         if isinstance(error, LineTooLong) or "Too many headers" in str(error):
@@ -347,7 +353,16 @@ class Tunnel:
 class HttpReply:
     """Writes a response with the headers given, plus only those that frame it."""
 
-    __slots__ = ("_chunked", "_connection", "_payload", "http10", "method", "started", "upload")
+    __slots__ = (
+        "_came_chunked",
+        "_chunked",
+        "_connection",
+        "_payload",
+        "http10",
+        "method",
+        "started",
+        "upload",
+    )
 
     def __init__(
         self, connection: Connection, message: RawRequestMessage | _ErrInfo, payload: StreamReader
@@ -358,8 +373,9 @@ class HttpReply:
         self._payload = payload
         self._chunked = False
         if isinstance(message, _ErrInfo):
-            self.method, self.http10 = "OTHER", False
+            self.method, self.http10, self._came_chunked = "OTHER", False, False
         else:
+            self._came_chunked = message.chunked
             self.method, self.http10 = message.method, message.version is HttpVersion10
             if message.should_close or self.http10:
                 connection.closing = True
@@ -381,6 +397,8 @@ class HttpReply:
                 lines += b"Transfer-Encoding: chunked\r\n"
         if self.upload:
             self._decide_on_unread_body(self.upload)
+        if self._came_chunked and connection.may_have_had_trailers():
+            connection.closing = True
         if connection.closing and status != 101:
             lines += b"Connection: close\r\n"
 

@@ -61,8 +61,6 @@ def _own_state_dir(state_dir: Path) -> Iterator[None]:
     try:
         state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = os.open(state_dir, os.O_RDONLY)
-        # SQLite gives its log the permissions of the store, which names every payer.
-        (state_dir / "fees.db").touch(mode=0o600)
     except OSError as error:
         raise ConfigError(f"`state_dir`: {error.filename}: {error.strerror}") from error
     try:

@@ -31,6 +31,12 @@ def manager_options():
 
 
 @pytest.fixture(scope="module")
+def module_deploy(tmp_path_factory):
+    with _deployer(tmp_path_factory) as deploy:
+        yield deploy
+
+
+@pytest.fixture(scope="module")
 def module_manager(tmp_path_factory, manager_options):
     with _deployer(tmp_path_factory) as deploy:
         yield deploy(**manager_options)

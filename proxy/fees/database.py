@@ -161,6 +161,7 @@ def _is_damage(error: Exception) -> bool:
 def _connect(path: Path) -> sqlite3.Connection:
     if path.exists():
         _check(path)
+    path.touch(mode=0o600)  # it names every payer, and SQLite gives its log the same permissions
     connection = sqlite3.connect(path, isolation_level=None)
     try:
         connection.execute("PRAGMA journal_mode = WAL")

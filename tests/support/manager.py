@@ -137,6 +137,9 @@ class Manager:
     def start(self):
         """A later start keeps the port and the state."""
         self.spawn()
+        return self.wait_until_listening()
+
+    def wait_until_listening(self):
         eventually(lambda: self.logged("listening") or self.process.poll() is not None, 90)
         assert self.process.poll() is None, self.log_path.read_text()
         self.port = self.logged("listening")[0]["port"]
@@ -225,7 +228,7 @@ class Manager:
     def acknowledge_all(self):
         self.feed(f"ack={2**62}&epoch={self.feed('limit=1')['epoch']}")
 
-    def metric(self, name, **labels):
+    def metric(self, name, /, **labels):
         """The sum of the samples that have these labels."""
         families = text_string_to_metric_families(self.admin("GET", "/metrics").body.decode())
         return sum(
