@@ -6,12 +6,12 @@ at once or after the second that hardware takes.
 
 import asyncio
 import contextlib
-import json
 import os
 import statistics
-import subprocess
+import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
 import uvloop
@@ -22,9 +22,7 @@ from bench.rig import (
     Door,
     Rig,
     cpu_seconds,
-    pinned,
     print_table,
-    program,
 )
 from tests.support.manager import Manager
 from tollhouse import AsyncClient, Budget, Client, Consent
@@ -64,25 +62,38 @@ def connections(fast: Manager, slow: Manager) -> None:
     )
 
 
+async def ask_until(stop: threading.Event, manager: Manager, mode: str, reconnect: bool) -> None:
+    async with AsyncClient(manager.url, **trusting(manager)) as client:
+        leaf = b64u(sha256((await client.attest()).session.key))
+    ask = {"v": 2, "mode": mode, "leaf": leaf, "context": b64u(bytes(32))}
+    connector = aiohttp.TCPConnector(ssl=manager.tls, force_close=reconnect)
+
+    async def loop(session: aiohttp.ClientSession) -> None:
+        while not stop.is_set():
+            async with session.post(f"{manager.url}/__privasys/attest", json=ask) as response:
+                await response.read()
+                if response.status not in (200, 503):
+                    raise RuntimeError(f"the flood was answered {response.status}")
+
+    async with aiohttp.ClientSession(connector=connector) as session:
+        await asyncio.gather(*(loop(session) for _ in range(64)))
+
+
 @contextlib.contextmanager
-def flood(rig: Rig, manager: Manager, mode: str, reconnect: bool) -> Iterator[None]:
-    """64 connections that ask for evidence as fast as they are answered."""
-    with Client(manager.url, **trusting(manager)) as client:
-        leaf = b64u(sha256(client.attest().session.key))
-    ask = json.dumps({"v": 2, "mode": mode, "leaf": leaf, "context": b64u(bytes(32))})
-    script = rig.folder / "flood.lua"
-    script.write_text(f'wrk.method = "POST"; wrk.body = {json.dumps(ask)}')
-    command = [*pinned(LOAD_CORE), program("wrk"), "-t1", "-c64", "-d60s", "-s", str(script)]
-    command += ["-H", "Connection: close"] if reconnect else []
-    url = f"{manager.url}/__privasys/attest"
-    with subprocess.Popen([*command, url], stdout=subprocess.DEVNULL) as process:
+def flood(manager: Manager, mode: str, reconnect: bool) -> Iterator[None]:
+    """64 callers who ask for evidence as fast as they are answered.
+
+    Not wrk, which spins while it waits for a handshake and so starves the paying wrk of its core.
+    """
+    stop = threading.Event()
+    with ThreadPoolExecutor(1) as thread:
+        flooding = thread.submit(uvloop.run, ask_until(stop, manager, mode, reconnect))
         try:
-            time.sleep(1)
+            time.sleep(2)
             yield
-            if process.poll() is not None:
-                raise SystemExit("the flood ended early")
         finally:
-            process.terminate()
+            stop.set()
+        flooding.result()
 
 
 def floods(rig: Rig, fast: Manager, slow: Manager) -> None:
@@ -95,7 +106,7 @@ def floods(rig: Rig, fast: Manager, slow: Manager) -> None:
     ):
         paying = (Door.of(manager), "/browse", manager.approval() | JSON)
         calm = rig.wrk(*paying, paid=True).rate
-        with flood(rig, manager, mode, reconnect):
+        with flood(manager, mode, reconnect):
             flooded = rig.wrk(*paying, paid=True).rate
         rows.append([name, f"{calm:,.0f}", f"{flooded:,.0f}", f"{flooded / calm:.2f}"])
     print_table(["Flood", "Paid calls/s before", "During", "Ratio"], rows)
