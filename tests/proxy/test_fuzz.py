@@ -44,7 +44,7 @@ ANSWERS = [
 
 def mutated(chance, samples):
     data = bytearray(chance.choice(samples))
-    for _ in range(chance.randint(1, 3)):
+    for _ in range(chance.choice((1, 1, 1, 2, 3))):
         line_starts = [0, *(at + 1 for at, byte in enumerate(data) if byte == 10)]
         at = chance.choice((chance.randrange(len(data) + 1), chance.choice(line_starts)))
         data[at : at + chance.choice((0, 0, 1, 5))] = chance.choice([b"", *SPLICES])
@@ -61,7 +61,8 @@ def test_no_request_gets_a_free_ride_or_breaks_the_manager(manager):
     for _ in range(ROUNDS):
         request = mutated(chance, REQUESTS)
         with manager.connect() as sock, contextlib.suppress(OSError):
-            sock.sendall(request + b"\r\n" * 10)  # ends a head, or a body cut short
+            sock.sendall(request)
+            sock.sendall(b"\r\n" * 10)  # ends a head, or a body cut short
             sock.settimeout(1)
             assert not sock.recv(12).endswith(b" 500"), request
     manager.settle_down()

@@ -1,0 +1,148 @@
+"""Follows one paid call from its refusal to the ledger, and says what happens at each step."""
+
+import http.client
+import importlib.util
+import json
+import shlex
+import ssl
+import sys
+import textwrap
+from pathlib import Path
+
+import click
+
+from tollhouse.client.public import Client, Consent, Response, TokenFile, verify_bundle
+from tollhouse.demo.stage import APP, PAYER, DemoError, Stage
+from tollhouse.manifest.money import pounds
+
+TEXT = (
+    "A tollhouse stands where a road begins. Travellers read the toll on the board, and pay the"
+    " toll before the gate opens. The keeper likes tea."
+)
+TOP_UP = 1_000_000
+OWNER = "developer"
+HAS_LEDGER = all(map(importlib.util.find_spec, ("sqlalchemy", "alembic")))
+
+
+def _step(title: str, *lines: str) -> None:
+    click.secho(f"\n{title}", bold=True)
+    for line in lines:
+        click.echo(textwrap.indent(line, "  "))
+
+
+def _client(stage: Stage, url: str, token: Path) -> Client:
+    return Client(url, ca=stage.ca, token=TokenFile(token), allow_simulated=True)
+
+
+def tour(stage: Stage) -> None:
+    with _client(stage, stage.url, stage.payer_token) as client:
+        _attest(client)
+        _refusal(stage)
+        consent = Consent(max_price=5000)
+        paid = client.call("summarise", {"text": TEXT}, consent=consent, receipt=True)
+        _step("3. The caller approves that exact price", *_outcome(paid))
+        failed = client.call("summarise", {"text": ""}, consent=consent)
+        _step("4. An approved call that fails costs nothing", *_outcome(failed))
+    with _client(stage, stage.management_url, stage.operator_token) as platform:
+        fees = platform.request("GET", "/api/v1/api-fees").json()["api_fees"]
+    _step(f"5. The platform pulls the fees, and finds {len(fees)}", *map(json.dumps, fees))
+    _receipt(paid)
+    if HAS_LEDGER:
+        _settle(stage)
+    else:
+        _step("7. Settlement is skipped", "It needs the `ledger` extra: pip install '.[ledger]'")
+
+
+def _attest(client: Client) -> None:
+    attested = client.attest()
+    prices = [
+        f"{tool.name} {tool.price.credits if tool.price else 'free'}" for tool in attested.tools
+    ]
+    _step(
+        "1. The client checks who is enforcing the prices",
+        *(f"{check.outcome:<12}{check.name}" for check in attested.checks),
+        f"Attested prices: {', '.join(prices)}",
+        "The evidence is SIMULATED: there is no TEE here, so it proves nothing about this machine.",
+    )
+
+
+def _refusal(stage: Stage) -> None:
+    """The verifying client knows the price beforehand, so a plain one shows the 402."""
+    tls = ssl.create_default_context(cafile=stage.ca)
+    connection = http.client.HTTPSConnection("localhost", stage.port, context=tls)
+    headers = {"Authorization": f"Bearer {stage.payer_token.read_text()}"}
+    connection.request("POST", "/summarise", json.dumps({"text": TEXT}), headers)
+    answer = connection.getresponse()
+    _step(
+        "2. A call without approval is refused",
+        f"{answer.status}  X-Billing-Price: {answer.headers['X-Billing-Price']}",
+        json.load(answer)["error"],
+    )
+    connection.close()
+
+
+def _outcome(answer: Response) -> tuple[str, str]:
+    charged = answer.headers.get("X-Billing-Charged")
+    charge = f"X-Billing-Charged: {charged}" if charged else "nothing charged"
+    return f"{answer.status}  {charge}", answer.text.strip()
+
+
+def _receipt(paid: Response) -> None:
+    if paid.bundle is None:
+        raise DemoError("the paid call came with no receipt")
+    receipt = verify_bundle(paid.bundle, allow_simulated=True)
+    _step(
+        "6. The payer checks the receipt, offline",
+        f"Verified receipt: {receipt.payer} paid {receipt.credits} credits"
+        f" ({pounds(receipt.credits)}) for {receipt.tool}, call {receipt.call_id}",
+    )
+
+
+def _settle(stage: Stage) -> None:
+    from tollhouse.ledger import Ledger, Puller
+
+    with Ledger(stage.ledger) as ledger:
+        ledger.register(APP, owner=OWNER, manager=stage.management_url, issuer=stage.issuer_url)
+        ledger.topup(PAYER, TOP_UP)
+        puller = Puller(
+            ledger, [stage.management_url], lambda url: _client(stage, url, stage.operator_token)
+        )
+        [pulled] = puller.once()
+        if pulled.error:
+            raise DemoError(f"settling failed: {pulled.error}")
+        balances = ledger.balances()
+    accounts = {PAYER: balances.accounts[PAYER], OWNER: balances.accounts[OWNER]}
+    _step(
+        f"7. The ledger settles it against a top-up of {TOP_UP:,} credits",
+        *(f"{name:<12}{n:>9,}" for name, n in (accounts | {"platform": balances.platform}).items()),
+    )
+
+
+def invite(stage: Stage) -> None:
+    """Commands to paste into another terminal."""
+    program = Path(sys.executable).with_name("tollhouse")
+    tollhouse = shlex.quote(str(program)) if program.exists() else "tollhouse"
+    ca, payer, operator, ledger = (
+        shlex.quote(str(path))
+        for path in (stage.ca, stage.payer_token, stage.operator_token, stage.ledger)
+    )
+    curl = f"curl -si --cacert {ca}"
+    data = shlex.quote(json.dumps({"text": "Tolls are paid at the gate. Then the gate opens."}))
+    call = f'{curl} {stage.url}/summarise -H "Authorization: Bearer $(cat {payer})" -d {data}'
+    trusting = f"--ca {ca} --allow-simulated --token-file"
+    _step("Be refused, then pay", call, f"{call} -H 'X-Billing-Approved: 5000 credits'")
+    _step(
+        "Pull the fees",
+        f'{curl} {stage.management_url}/api/v1/api-fees -H "Authorization: Bearer $(cat {operator})"',
+    )
+    if HAS_LEDGER:
+        settle = f"settle {stage.management_url} --once {trusting} {operator}"
+        _step(
+            "Settle them", *(f"{tollhouse} ledger --db {ledger} {x}" for x in (settle, "balances"))
+        )
+    _step("Open the Explorer in a browser", f"{tollhouse} explore {stage.url} {trusting} {payer}")
+    _step(
+        "Give an MCP host this command",
+        f"{tollhouse} mcp {stage.url} --max-price 5000 --budget 50000 {trusting} {payer}",
+    )
+    click.echo("\nServing until Ctrl-C.")
