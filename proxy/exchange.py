@@ -87,6 +87,8 @@ class Peer(Protocol):
     record: RequestRecord  # what the log and the metrics will say of the current request
     gone: bool  # whether the caller hung up or stalled; false if we cut the connection
     run_on: bool  # set it, and the current call is not cancelled when the caller leaves
+    # If set, it is told the payer of the current call before dispatch, and may raise Refusal.
+    before_sale: Callable[[str], Awaitable[None]] | None
 
     def export_keying_material(self, label: bytes, context: bytes) -> bytes: ...
 

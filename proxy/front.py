@@ -29,6 +29,7 @@ from tollhouse.proxy.mcp.server import McpServer
 from tollhouse.proxy.mcp.wasm_routes import is_tools_route
 from tollhouse.proxy.metrics import Tally
 from tollhouse.proxy.receipts import serve_receipt
+from tollhouse.proxy.sealed.door import SealedDoor, is_sealed
 from tollhouse.proxy.tokens import Claims, Tokens, bearer
 from tollhouse.proxy.wasm.backend import WasmBackend
 
@@ -67,6 +68,7 @@ class Front:
         self._calls = calls
         self._tokens = tokens
         self._tally = tally
+        self._sealed = SealedDoor(services, tokens, config.limits)
 
     async def handle(self, request: Request, reply: Reply) -> None:
         peer, fields = request.peer, request.fields
@@ -93,7 +95,9 @@ class Front:
                 if method := cors.preflight_method(request):
                     await cors.answer_preflight(request, reply, method)
                     return
-            if b"x-privasys-edge" in fields and is_clear_leg(request):
+            if is_sealed(request):
+                await self._sealed.serve(site.app, request, reply, partial(self.serve_app, site))
+            elif b"x-privasys-edge" in fields and is_clear_leg(request):
                 serve_app = partial(self.serve_app, site)
                 limiter = self._services.limiter
                 await serve_clear(site.app, request, reply, serve_app, limiter, self._tally)

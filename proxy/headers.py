@@ -83,6 +83,13 @@ def is_well_formed(name: bytes, value: bytes) -> bool:
     return bool(_TOKEN.fullmatch(name)) and not _CONTROL.search(value)
 
 
+def states_at_most(headers: Headers, most_bytes: int) -> bool:
+    """Whether an answer states its length, and that is short enough."""
+    return any(
+        name.lower() == b"content-length" and int(value) <= most_bytes for name, value in headers
+    )
+
+
 def render(headers: Iterable[tuple[bytes, bytes]]) -> bytes:
     lines = b"\r\n".join(map(b": ".join, headers))
     return lines + b"\r\n" if lines else b""

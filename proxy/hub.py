@@ -16,6 +16,7 @@ from tollhouse.proxy.launcher import Launcher
 from tollhouse.proxy.management import ManagementCall, Response, Router
 from tollhouse.proxy.platform_routes import PlatformRoutes
 from tollhouse.proxy.quotes import Quotes
+from tollhouse.proxy.sealed.table import SessionTable
 from tollhouse.proxy.signing_keys import KeySource
 from tollhouse.proxy.tasks import Tasks, cancel, finish
 
@@ -28,12 +29,14 @@ class Services:
     store: FeeStore
     quotes: Quotes
     limiter: TokenBuckets
+    sessions: SessionTable
 
 
 class Hub:
     def __init__(self, config: Config, identity: Identity, provider: Provider) -> None:
         store = FeeStore(Path(config.state_dir, "fees.db"), config.fees.capacity, config.limits)
-        self.services = Services(self, store, Quotes(provider), TokenBuckets())
+        sessions = SessionTable(config.limits)
+        self.services = Services(self, store, Quotes(provider), TokenBuckets(), sessions)
         self.crew = Crew(config, identity)
         self.launcher = Launcher(config, self.crew)
         self._billing = BillingRoutes(store, self.crew)

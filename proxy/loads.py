@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
@@ -103,6 +103,7 @@ class Load(Section, frozen=True, omit_defaults=True):
     volumes: tuple[str, ...] = ()
     resources: Resources = Resources()
     egress: bool = True
+    sealed_billing: Literal["strict", "compat"] = "strict"
     registry_auth: RegistryAuth | None = None
     layout: Text | None = None
     upstream: Text | None = None

@@ -8,7 +8,7 @@ from tollhouse.proxy.exchange import Refusal, Reply, ReplyFilter, Request, send_
 from tollhouse.proxy.fees.ring import Fee
 from tollhouse.proxy.fees.store import FeeStore
 from tollhouse.proxy.fees.till import Till
-from tollhouse.proxy.headers import Headers
+from tollhouse.proxy.headers import Headers, states_at_most
 from tollhouse.proxy.request_hash import RequestHash
 from tollhouse.proxy.settings import KIB
 
@@ -45,7 +45,7 @@ class Receipting(ReplyFilter):
         self, status: int, headers: Headers, body: bytes, more: bool = False, reason: bytes = b""
     ) -> None:
         if 200 <= status < 300:
-            if more and _is_short(headers):
+            if more and states_at_most(headers, _HELD_BYTES):
                 self._held = status, headers, bytearray(body), reason
                 return
             self._hasher = response_hasher(status)
@@ -88,12 +88,6 @@ class Receipting(ReplyFilter):
             response_hash=self._hasher.digest(),
         )
         return sign_receipt(receipt, self._leaf.key).encode()
-
-
-def _is_short(headers: Headers) -> bool:
-    return any(
-        name.lower() == b"content-length" and int(value) <= _HELD_BYTES for name, value in headers
-    )
 
 
 async def serve_receipt(call_id: str, payer: str | None, store: FeeStore, reply: Reply) -> None:

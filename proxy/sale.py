@@ -63,6 +63,8 @@ class Seller:
         receipting: Receipting | None = None
         earned = came_to_nothing = False
         try:
+            if peer.before_sale:
+                await peer.before_sale(payer)
             key = request.fields.get(b"idempotency-key")
             if key is not None or b"x-billing-receipt" in request.fields:
                 request_hash = await hash_request(request)

@@ -9,7 +9,7 @@ malformed headers. This leans on RequestHandler's internals, so aiohttp's minor 
 import asyncio
 import contextlib
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from http import HTTPStatus
 from itertools import chain
@@ -89,6 +89,7 @@ class Connection(web.RequestHandler):
         self.attestation = "none"
         self.gone = False
         self.run_on = False
+        self.before_sale: Callable[[str], Awaitable[None]] | None = None
         self.limits = limits
         self.closing = False  # no request is served after the current one
         self.busy = False

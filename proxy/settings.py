@@ -84,6 +84,8 @@ class Limits(Section, frozen=True):
     label_depth: Annotated[int, Meta(ge=1, le=256)] = 64
     connections: Count = 10_000
     cached_tokens: Count = 20_000
+    sealed_sessions: Count = 100_000
+    sealed_idle_seconds: Seconds = 900
     stored_answer_bytes: Count = MIB
     stored_answer_seconds: Seconds = 86400
     stored_bytes: Count = 1024 * MIB

@@ -53,7 +53,7 @@ class KeySet:
 
     def __init__(self, refresh: Callable[[], Awaitable[None]]) -> None:
         self.keys: list[tuple[str | None, tuple[str, ...], Any]] = []
-        self._refresh = refresh
+        self.refresh = refresh
 
     def replace(self, jwks: Jwks) -> None:
         self.keys = []
@@ -73,11 +73,14 @@ class KeySet:
         except (jwt.PyJWTError, RecursionError):
             raise BadToken from None
         if not self._candidates(key_id, lone_key_fits):
-            await self._refresh()
+            await self.refresh()
         for algorithms, key in self._candidates(key_id, lone_key_fits):
             with contextlib.suppress(BadToken):
                 return verify_signature(token, key, algorithms)
         raise BadToken
+
+    def keys_for(self, algorithm: str) -> list[Any]:
+        return [key for _, algorithms, key in self.keys if algorithm in algorithms]
 
     def _candidates(
         self, key_id: str | None, lone_key_fits: bool

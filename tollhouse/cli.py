@@ -7,6 +7,7 @@ import click
 # Each is a module of tollhouse.commands that defines `command`.
 COMMANDS = (
     "attest",
+    "browser-client",
     "call",
     "demo",
     "evidence",
@@ -30,7 +31,8 @@ class LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"tollhouse.commands.{cmd_name}").command
+        module = f"tollhouse.commands.{cmd_name.replace('-', '_')}"
+        command: click.Command = importlib.import_module(module).command
         return command
 
 

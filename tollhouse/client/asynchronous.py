@@ -10,6 +10,7 @@ from typing import Self, TypedDict, Unpack
 import msgspec
 
 from tollhouse.attestation.policy import Policy
+from tollhouse.attestation.sealed_key import SESSION_KEY_PATH, read_session_key
 from tollhouse.client.attesting import Attestation, Attester
 from tollhouse.client.consent import Consent, Hold, Offer
 from tollhouse.client.errors import (
@@ -35,6 +36,7 @@ from tollhouse.client.wire import WIRE_ERRORS, describe
 from tollhouse.client.witness import Witness
 from tollhouse.manifest.model import Tool
 from tollhouse.manifest.routes import BadPath, route_key
+from tollhouse.manifest.served import Served
 
 Token = str | Callable[[], str | Awaitable[str]]
 
@@ -77,12 +79,7 @@ class AsyncClient:
 
     def __init__(self, url: str, **settings: Unpack[Settings]) -> None:
         _check_names(settings, Settings.__optional_keys__)
-        self._origin, path = split_url(url)
-        if path != "/":
-            raise BadRequest(f'a client takes a URL with no path: "https://{self._origin}"')
-        self._token = settings.get("token")
-        self._consent = settings.get("consent") or Consent()
-        self._timeout = settings.get("timeout", 930)  # a little over the manager's own limit
+        self._adopt(url, settings.get("token"), settings.get("consent"), settings.get("timeout"))
         trust = read_trust(
             settings.get("policy"), settings.get("ca"), settings.get("allow_simulated", False)
         )
@@ -96,6 +93,17 @@ class AsyncClient:
             size,
             settings.get("reattest_seconds", 300),
         )
+
+    def _adopt(
+        self, url: str, token: Token | None, consent: Consent | None, timeout: float | None
+    ) -> None:
+        """The settings that a sealed client has too."""
+        self._origin, path = split_url(url)
+        if path != "/":
+            raise BadRequest(f'a client takes a URL with no path: "https://{self._origin}"')
+        self._token = token
+        self._consent = consent or Consent()
+        self._timeout = timeout or 930  # a little over the manager's own limit
 
     async def __aenter__(self) -> Self:
         return self
@@ -115,6 +123,11 @@ class AsyncClient:
     async def tools(self) -> tuple[Tool, ...]:
         """The attested price list."""
         return (await self.attest()).tools
+
+    async def session_key(self) -> str | None:
+        """The value for a sealed client to pin, or None if the manager signs none."""
+        response = await self.request("GET", SESSION_KEY_PATH, max_bytes=64 * 1024)
+        return read_session_key(response.body, response.attestation.leaf) if response.ok else None
 
     async def call(
         self,
@@ -157,8 +170,16 @@ class AsyncClient:
 
     async def open(self, method: str, path: str, **options: Unpack[RequestOptions]) -> AsyncStream:
         """As `stream`, but the caller must `close` the answer."""
+        call = _Call(self, self._message(method, path, options), options)
+        try:
+            return await call.run()
+        except BaseException:
+            call.withdraw()
+            raise
+
+    def _message(self, method: str, path: str, options: RequestOptions) -> Message:
         _check_names(options, RequestOptions.__optional_keys__)
-        message = Message(
+        return Message(
             self._origin,
             method,
             path,
@@ -167,12 +188,6 @@ class AsyncClient:
             json=options.get("json", msgspec.UNSET),
             body=options.get("body", b""),
         )
-        call = _Call(self, message, options)
-        try:
-            return await call.run()
-        except BaseException:
-            call.withdraw()
-            raise
 
     async def _authorization(self) -> bytes:
         token = self._token() if callable(self._token) else self._token
@@ -233,7 +248,7 @@ class _Call:
         for _ in range(ATTEMPTS):
             link = await self._pool.acquire()
             try:
-                offer = _offer(link.attestation, self._message)
+                offer = priced_offer(link.attestation.served, self._message, link.attestation)
                 if self._hold and not (offer and offer.same_terms(self._hold.offer)):
                     self.withdraw()
                 unapproved = offer is not None and self._hold is None
@@ -313,12 +328,12 @@ class _Call:
         return await self._client.request("GET", path, headers=headers)
 
 
-def _offer(attestation: Attestation, message: Message) -> Offer | None:
+def priced_offer(served: Served | None, message: Message, attestation: Attestation) -> Offer | None:
     # The gate answers HEAD and OPTIONS on a priced route itself, for nothing.
-    if attestation.served is None or message.method in ("HEAD", "OPTIONS"):
+    if served is None or message.method in ("HEAD", "OPTIONS"):
         return None
     try:
-        tool = attestation.served.manifest.route(route_key(message.path)).priced
+        tool = served.manifest.route(route_key(message.path)).priced
     except BadPath as error:
         raise BadRequest(str(error)) from None
     return Offer(tool, tool.price.credits, attestation) if tool and tool.price else None

@@ -107,7 +107,7 @@ class Attester:
                     raise
                 oldest = started  # the cached collateral may be another machine's, or expired
             else:
-                served = None if manifest is None else _served(manifest)
+                served = None if manifest is None else read_price_list(manifest)
                 return Attestation(
                     **vars(report), served=served, presented=presented, session=session
                 )
@@ -198,7 +198,7 @@ def _read_evidence(body: bytes, mode: str) -> tuple[bytes, tuple[bytes, ...] | N
 
 
 @functools.lru_cache(maxsize=16)
-def _served(manifest: bytes) -> Served:
+def read_price_list(manifest: bytes) -> Served:
     try:
         return read_served(manifest)
     except ManifestError as error:

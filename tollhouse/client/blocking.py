@@ -96,7 +96,10 @@ class Client:
     """AsyncClient's methods, blocking. Threads may share one."""
 
     def __init__(self, url: str, **settings: Unpack[Settings]) -> None:
-        self._client = AsyncClient(url, **settings)
+        self._drive(AsyncClient(url, **settings))
+
+    def _drive(self, client: AsyncClient) -> None:
+        self._client = client
         self._thread = _LoopThread(self._client)
         self._stop = weakref.finalize(self, self._thread.stop)
 
@@ -115,6 +118,9 @@ class Client:
 
     def tools(self) -> tuple[Tool, ...]:
         return self._thread.run(self._client.tools())
+
+    def session_key(self) -> str | None:
+        return self._thread.run(self._client.session_key())
 
     def call(
         self,

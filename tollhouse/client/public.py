@@ -5,6 +5,7 @@ from tollhouse.attestation.errors import CollateralError, TollhouseError
 from tollhouse.attestation.findings import Check
 from tollhouse.attestation.policy import Policy, PolicyError, SnpPin, TdxPin
 from tollhouse.attestation.receipts import Receipt, ReceiptError
+from tollhouse.attestation.sealed import SealError
 from tollhouse.attestation.verify import VerificationError
 from tollhouse.client.asynchronous import AsyncClient
 from tollhouse.client.attesting import Attestation
@@ -19,11 +20,14 @@ from tollhouse.client.errors import (
     StatusError,
 )
 from tollhouse.client.responses import AsyncStream, Response
+from tollhouse.client.sealed import AsyncSealedClient, SealedClient
+from tollhouse.client.sealed_wire import SessionKeyChanged
 from tollhouse.client.trust import TokenFile, verify_bundle
 from tollhouse.manifest.model import Tool
 
 __all__ = [
     "AsyncClient",
+    "AsyncSealedClient",
     "AsyncStream",
     "Attestation",
     "BadRequest",
@@ -43,6 +47,9 @@ __all__ = [
     "Receipt",
     "ReceiptError",
     "Response",
+    "SealError",
+    "SealedClient",
+    "SessionKeyChanged",
     "SnpPin",
     "StatusError",
     "Stream",

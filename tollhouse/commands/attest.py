@@ -5,7 +5,10 @@ from pathlib import Path
 import click
 
 from tollhouse.attestation.policy import Policy
+from tollhouse.attestation.sealed_key import SESSION_KEY_PATH, read_session_key
 from tollhouse.attestation.verify import VerificationError
+from tollhouse.client.attesting import Attestation
+from tollhouse.client.blocking import Client
 from tollhouse.commands.display import echo_report, showing_failure
 from tollhouse.commands.options import NEW_FILE, Connection, connection_options, json_option
 
@@ -23,8 +26,8 @@ def command(url: str, save_policy: Path | None, as_json: bool, connection: Conne
         if save_policy and policy is None:
             policy = _first_sight(url, connection)
         with connection.client(url, policy=policy) as client:
-            attestation = client.attest()
-    echo_report(attestation, as_json)
+            attestation, session_key = _with_session_key(client)
+    echo_report(attestation, as_json, {"session_key": session_key} if session_key else {})
     if save_policy and policy:
         try:
             save_policy.write_text(attestation.as_policy(policy).to_toml(), encoding="utf-8")
@@ -35,6 +38,16 @@ def command(url: str, save_policy: Path | None, as_json: bool, connection: Conne
             "operator publishes before you rely on it.",
             err=True,
         )
+
+
+def _with_session_key(client: Client) -> tuple[Attestation, str | None]:
+    """Both from one connection, so that the key is that of the image and prices shown."""
+    attestation = client.attest()
+    if not (attestation.served and "sealed_billing" in attestation.served.document):
+        return attestation, None
+    response = client.request("GET", SESSION_KEY_PATH)
+    attestation = response.attestation
+    return attestation, read_session_key(response.body, attestation.leaf) if response.ok else None
 
 
 def _first_sight(url: str, connection: Connection) -> Policy:

@@ -37,8 +37,8 @@ def echo_checks(report: Report) -> None:
         click.echo(f"{check.number:>2}  {outcome}  {check.name:<19}  {printable(check.detail)}")
 
 
-def echo_report(report: Report, as_json: bool) -> None:
-    document = report.document()
+def echo_report(report: Report, as_json: bool, more: Mapping[str, str] | None = None) -> None:
+    document = {**report.document(), **(more or {})}
     if as_json:
         echo_json(document)
         return

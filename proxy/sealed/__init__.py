@@ -1,0 +1,1 @@
+"""Sealed sessions: calls that cross a TLS-terminating gateway encrypted end to end."""

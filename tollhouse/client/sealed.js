@@ -1,0 +1,552 @@
+// Tollhouse's sealed client for browsers: one ES module on WebCrypto, with no dependencies.
+//
+// It calls an app through a gateway that terminates TLS, and believes only what was sealed by the
+// holder of one pinned key. Serve this file and the pin from an origin that the gateway does not
+// control. `tollhouse browser-client` prints it.
+
+const SINGLE_TYPE = "application/privasys-sealed+cbor";
+const STREAM_TYPE = "application/privasys-sealed-stream+cbor";
+const MAX_ENVELOPE_BYTES = 16 * 1024 * 1024;
+const MAX_HEAD_BYTES = 16 * 1024;
+const WINDOW = 64; // how far out of order the enclave accepts requests
+const LIFE_SECONDS = 300; // half of the most allowed, which leaves as much for skew either way
+const IDLE_SECONDS = 600; // well inside the manager's default: an expired session leaves doubt
+const BOOTSTRAP_MILLISECONDS = 30_000;
+const [HEAD, DATA, END] = [0, 1, 2];
+const CURVE = { name: "ECDH", namedCurve: "P-256" };
+const OUR_HEADERS = ["x-billing-approved", "idempotency-key"];
+// The gateway may neither follow us with cookies nor send us elsewhere.
+const OUTER = { credentials: "omit", redirect: "error", cache: "no-store" };
+
+export class TollhouseError extends Error {
+  get name() {
+    return this.constructor.name;
+  }
+}
+
+/** The arguments make no valid request. Nothing was sent. */
+export class BadRequest extends TollhouseError {}
+
+/** No session could carry the request. The app did not get it. */
+export class ConnectionFailed extends TollhouseError {}
+
+/** The app offers another key than the pinned one. Attest it again for the value to pin. */
+export class SessionKeyChanged extends ConnectionFailed {}
+
+/** The page's own policy would not pay `price` credits. Nothing was charged. */
+export class ConsentRefused extends TollhouseError {
+  constructor(message, price) {
+    super(message);
+    this.price = price;
+  }
+}
+
+/** The enclave answered 402: there is no payer, or the payer is blocked. */
+export class PaymentRefused extends TollhouseError {
+  constructor(message, code) {
+    super(message);
+    this.code = code;
+  }
+}
+
+/** No whole, sealed answer came. Repeat a paid call with this key to be charged at most once. */
+export class OutcomeUnknown extends TollhouseError {
+  constructor(cause, idempotencyKey) {
+    super(`the outcome is unknown: ${cause?.message ?? cause}`, { cause });
+    this.idempotencyKey = idempotencyKey;
+  }
+}
+
+/** A Response whose status, headers and body all come from inside the seal. */
+export class SealedResponse extends Response {
+  /** The fee of `callId`, in credits. A replay names the first call's fee and adds none. */
+  get charged() {
+    return parseInt(this.headers.get("x-billing-charged") ?? "0", 10);
+  }
+
+  get callId() {
+    return this.headers.get("x-billing-call-id");
+  }
+
+  get replayed() {
+    return this.headers.get("idempotent-replayed") === "true";
+  }
+
+  /** The manager's code, if it answered in the app's place. */
+  get refusal() {
+    return this.headers.get("x-tollhouse-refusal");
+  }
+
+  // A browser's own readers replace the stream's error, and its key, with a bare TypeError.
+  async blob() {
+    const reader = this.body?.getReader();
+    const pieces = [];
+    for (let read; reader && !(read = await reader.read()).done; ) pieces.push(read.value);
+    return new Blob(pieces, { type: this.headers.get("content-type") ?? "" });
+  }
+
+  async arrayBuffer() {
+    return (await this.blob()).arrayBuffer();
+  }
+
+  async bytes() {
+    return new Uint8Array(await this.arrayBuffer());
+  }
+
+  async text() {
+    return (await this.blob()).text();
+  }
+
+  async json() {
+    return JSON.parse(await this.text());
+  }
+}
+
+export class SealedClient {
+  #origin;
+  #pin;
+  #token;
+  #voucher;
+  #consent;
+  #spent = 0;
+  #session;
+  #opening;
+  #tools;
+
+  /**
+   * `sessionKey` is what `tollhouse attest` shows. `token` is a string, or a function that gives
+   * one. A price is approved if each of `maxPrice`, `budget` and `ask` that is given allows it;
+   * with none, nothing is.
+   */
+  constructor(url, sessionKey, { token, voucher, maxPrice, budget, ask, ...unknown } = {}) {
+    refuseUnknown(unknown);
+    for (const [name, value] of Object.entries({ maxPrice, budget })) {
+      if (value !== undefined && !(Number.isSafeInteger(value) && value >= 0)) {
+        throw new BadRequest(`${name} must be a whole number of credits`);
+      }
+    }
+    if (!/^B[\w-]{86}$/.test(sessionKey)) {
+      throw new BadRequest("sessionKey must be the value that `tollhouse attest` shows");
+    }
+    if (!crypto.subtle) throw new BadRequest("WebCrypto needs a page on https or localhost");
+    this.#origin = new URL(url).origin;
+    this.#pin = sessionKey;
+    this.#token = token;
+    this.#voucher = voucher;
+    this.#consent = { maxPrice, budget, ask };
+  }
+
+  /** Credits charged, and those of calls that are in flight or whose outcome is unknown. */
+  get spent() {
+    return this.#spent;
+  }
+
+  /** The price list. Only the pinned key's holder can seal it, and that key changes when it does. */
+  async tools() {
+    this.#tools ??= this.#fetchTools().catch((error) => {
+      this.#tools = undefined;
+      throw error instanceof OutcomeUnknown ? new ConnectionFailed(error.cause.message) : error;
+    });
+    return structuredClone(await this.#tools);
+  }
+
+  /** Calls a tool by its name. The options are those of `fetch`. */
+  async call(name, parameters = {}, options = {}) {
+    const tool = (await this.tools()).find((each) => each.name === name);
+    if (!tool?.endpoint) throw new BadRequest(`${this.#origin} has no tool "${name}" to call`);
+    const unplaced = new Map(Object.entries(parameters).filter(([, v]) => v !== undefined));
+    const path = tool.endpoint.replace(/\{([^{}/]+)\}/g, (_, part) => {
+      const value = String(parameters[part] ?? "");
+      // ".." would lead to another tool's route.
+      if (/^\.*$/.test(value)) throw new BadRequest(`the tool ${name} needs "${part}"`);
+      unplaced.delete(part);
+      return encodeURIComponent(value);
+    });
+    const method = tool.method ?? "POST";
+    if (method !== "GET") {
+      return this.fetch(path, { ...options, method, body: JSON.stringify(parameters) });
+    }
+    const text = (value) => (typeof value === "string" ? value : JSON.stringify(value));
+    const query = new URLSearchParams([...unplaced].map(([key, value]) => [key, text(value)]));
+    return this.fetch(unplaced.size ? `${path}?${query}` : path, { ...options, method });
+  }
+
+  /** Any status is returned, except the enclave's 402. No redirect is followed. */
+  async fetch(path, { method = "GET", headers, body, signal, idempotencyKey, ...unknown } = {}) {
+    refuseUnknown(unknown);
+    const request = await this.#request(path, method.toUpperCase(), headers, body);
+    Object.assign(request, { signal, idempotencyKey });
+    const tools = await this.tools();
+    const tool = tools.find((each) => each.endpoint === request.path);
+    // The enclave takes a paid call's id once, but not that of one that a wallet made free. And
+    // MCP reports a repeat as a failed tool, which would pass for a call that cost nothing.
+    request.paysOnce = Boolean(tool) && !request.headers["x-privasys-wallet-proof"];
+    let credits = tool?.["x-privasys"]?.price?.credits;
+    let response;
+    if (!credits) {
+      // Only the enclave knows every spelling of a priced route, and its refusal names the price.
+      response = await this.#send(request, 0);
+      const price = response.refusal !== "payer_required" && response.headers.get("x-billing-price");
+      credits = parseInt(price, 10);
+    }
+    if (credits) response = await this.#pay(request, { tool, path: request.path, credits });
+    if (response.status === 402 && response.refusal) {
+      throw new PaymentRefused((await response.json()).error, response.refusal);
+    }
+    return response;
+  }
+
+  async #fetchTools() {
+    const path = "/__privasys/manifest";
+    const request = { method: "GET", path, target: path, headers: {}, body: new Uint8Array() };
+    const response = await this.#send(request, 0);
+    const served = response.ok ? await response.json() : {};
+    if (served.version !== 1 || !served.sealed_billing) {
+      throw new ConnectionFailed(`${this.#origin} gave no price list that this client can use`);
+    }
+    return served.tools;
+  }
+
+  async #request(path, method, given, body) {
+    const url = path.startsWith("/") && new URL(this.#origin + path);
+    if (!url) throw new BadRequest(`the path must start with "/", not "${path}"`);
+    if (method === "HEAD") throw new BadRequest("the answer to HEAD has no body to seal");
+    if (method === "GET" && body != null) throw new BadRequest("a sealed GET can have no body");
+    const headers = new Headers(given);
+    const ours = OUR_HEADERS.find((name) => headers.has(name));
+    if (ours) throw new BadRequest(`the client sets the header ${ours} itself`);
+    // With no type, the app is told that the body is JSON, which text usually is.
+    const encoded = new Response(typeof body === "string" ? utf8(body) : body);
+    const type = encoded.headers.get("content-type");
+    if (type && !headers.has("content-type")) headers.set("content-type", type);
+    return {
+      method,
+      path: url.pathname,
+      target: url.pathname + url.search, // as the browser will send it, which the seal covers
+      headers: Object.fromEntries(headers),
+      body: new Uint8Array(await encoded.arrayBuffer()),
+    };
+  }
+
+  async #pay(request, offer) {
+    const { maxPrice, budget, ask } = this.#consent;
+    const { credits } = offer;
+    const refused = (why) =>
+      new ConsentRefused(`${offer.path} charges ${credits} credits, but ${why}`, credits);
+    if (maxPrice === undefined && budget === undefined && !ask) {
+      throw refused("no consent to pay was given");
+    }
+    if (credits > maxPrice) throw refused(`the most allowed is ${maxPrice}`);
+    if (this.#spent + credits > budget) {
+      throw refused(`the budget has only ${budget - this.#spent} left`);
+    }
+    this.#spent += credits;
+    let mayBeCharged = false;
+    try {
+      if (ask && (await ask({ ...offer })) !== true) throw refused("it was declined");
+      request.idempotencyKey ??= base64url(random(16));
+      const response = await this.#send(request, credits);
+      mayBeCharged = response.charged > 0 && !response.replayed;
+      return response;
+    } catch (error) {
+      mayBeCharged = error instanceof OutcomeUnknown;
+      throw error;
+    } finally {
+      if (!mayBeCharged) this.#spent -= credits;
+    }
+  }
+
+  /** Sends the request, and once more if the session is said to have ended and that is safe. */
+  async #send(request, credits) {
+    const { method, idempotencyKey, signal } = request;
+    const headers = { ...request.headers };
+    if (!headers.authorization) {
+      const token = await (typeof this.#token === "function" ? this.#token() : this.#token);
+      if (token) headers.authorization = `Bearer ${token.trim()}`;
+    }
+    if (idempotencyKey) headers["idempotency-key"] = idempotencyKey;
+    // Even a zero is sent, or a Wasm app or MCP would take an approval from the body.
+    headers["x-billing-approved"] = `${credits} credits`;
+    const id = base64url(random(16));
+    const head = utf8(JSON.stringify({ id, exp: Math.floor(now()) + LIFE_SECONDS, headers }));
+    if (head.length > MAX_HEAD_BYTES || head.length + request.body.length + 64 > MAX_ENVELOPE_BYTES) {
+      throw new BadRequest("a sealed request may have 16 KiB of headers, and 16 MiB in all");
+    }
+    const plaintext = concat([bigEndian(head.length, 4), head, request.body]);
+    const repeatable = credits ? request.paysOnce : method === "GET";
+
+    let sent = false;
+    const attempt = async () => {
+      while (!this.#session?.usable) await this.#open();
+      signal?.throwIfAborted();
+      sent = true;
+      return this.#session.send(request, id, plaintext);
+    };
+    try {
+      return await attempt().catch(async (error) => {
+        if (error?.unsealedStatus !== 401 || !repeatable) throw error;
+        const response = await attempt();
+        // Only the app's own answer proves that the first copy never ran, and never will.
+        if (credits && response.refusal) {
+          throw new Error(`${error.message}, and the repeat was refused (${response.refusal})`);
+        }
+        return response;
+      });
+    } catch (error) {
+      throw sent ? new OutcomeUnknown(error, idempotencyKey) : error;
+    }
+  }
+
+  #open() {
+    this.#opening ??= Session.open(this.#origin, this.#pin, this.#voucher)
+      .then((session) => (this.#session = session))
+      .finally(() => (this.#opening = undefined));
+    return this.#opening;
+  }
+}
+
+class Session {
+  #counter = 0;
+  #unanswered = new Set(); // counters, lowest first
+  #usedAt = now();
+  #ended = false;
+
+  static async open(origin, pin, voucher) {
+    // A new key each time, or a gateway that repeated a session id would repeat our nonces.
+    const ours = await crypto.subtle.generateKey(CURVE, false, ["deriveBits"]);
+    const point = new Uint8Array(await crypto.subtle.exportKey("raw", ours.publicKey));
+    let opened, channel;
+    try {
+      const answer = await fetch(`${origin}/__privasys/session-bootstrap`, {
+        ...OUTER,
+        method: "POST",
+        headers: { "content-type": "application/json" },
+        body: JSON.stringify({ sdk_pub: base64url(point), encauth: voucher }),
+        signal: AbortSignal.timeout(BOOTSTRAP_MILLISECONDS),
+      });
+      if (answer.status !== 200) throw new Error(`it answered ${answer.status}`);
+      opened = await answer.json();
+      channel = await Channel.agree(ours.privateKey, pin, opened.session_id);
+    } catch (cause) {
+      const message = `cannot open a sealed session with ${origin}: ${cause.message}`;
+      throw new ConnectionFailed(message, { cause });
+    }
+    if (opened.enc_pub !== pin) {
+      throw new SessionKeyChanged(
+        `${origin} does not offer the pinned session key: the app, its prices or the manager's ` +
+          "process has changed, or the gateway is lying",
+      );
+    }
+    if (opened.encauth_reject) {
+      throw new ConnectionFailed(`the voucher was refused: ${opened.encauth_reject}`);
+    }
+    const left = opened.expires_at - Math.floor(now()); // by another clock, so only a hint
+    const idleSeconds = left >= 1 ? Math.min(IDLE_SECONDS, (left * 2) / 3) : IDLE_SECONDS;
+    return Object.assign(new Session(), { origin, channel, idleSeconds });
+  }
+
+  /** A request that others overtake by more than the window would be refused as a replay. */
+  get usable() {
+    const [oldest = this.#counter] = this.#unanswered;
+    const fresh = Math.abs(now() - this.#usedAt) < this.idleSeconds;
+    return fresh && !this.#ended && this.#counter - oldest < WINDOW;
+  }
+
+  async send({ method, target, signal, idempotencyKey }, id, plaintext) {
+    const counter = this.#counter++;
+    const sentAt = now();
+    const marked = `${target}${target.includes("?") ? "&" : "?"}__sealed=2`;
+    const headers = {
+      authorization: `PrivasysSession ${this.channel.sessionId}`,
+      "content-type": SINGLE_TYPE,
+    };
+    this.#unanswered.add(counter);
+    try {
+      let body = await this.channel.seal(counter, plaintext, method, marked);
+      if (method === "GET") [headers["x-privasys-sealed"], body] = [base64url(body), undefined];
+      const outer = await fetch(this.origin + marked, { ...OUTER, method, headers, body, signal });
+      const open = (envelope) => this.channel.open(envelope, method, marked);
+      const response = await unseal(outer, open, id, idempotencyKey);
+      this.#usedAt = sentAt;
+      return response;
+    } catch (error) {
+      this.#ended ||= !signal?.aborted;
+      throw error;
+    } finally {
+      this.#unanswered.delete(counter);
+    }
+  }
+}
+
+/** The cryptography of one session. Its user must never seal twice with one counter. */
+export class Channel {
+  static async agree(privateKey, sessionKey, sessionId) {
+    const { subtle } = crypto;
+    const theirs = await subtle.importKey("raw", fromBase64url(sessionKey), CURVE, false, []);
+    const secret = await subtle.deriveBits({ name: "ECDH", public: theirs }, privateKey, 256);
+    const input = await subtle.importKey("raw", secret, "HKDF", false, ["deriveBits"]);
+    const derive = async (info, length) => {
+      const how = { name: "HKDF", hash: "SHA-256", salt: fromBase64url(sessionId), info: utf8(info) };
+      return new Uint8Array(await subtle.deriveBits(how, input, 8 * length));
+    };
+    const raw = await derive("privasys-session/v1", 32);
+    const key = await subtle.importKey("raw", raw, "AES-GCM", false, ["encrypt", "decrypt"]);
+    const outgoing = await derive("privasys-dir/c2s", 4);
+    const incoming = await derive("privasys-dir/s2c", 4);
+    // Both directions use one key, so only the prefixes keep their nonces apart.
+    if (startsWith(outgoing, incoming)) throw new Error("its session id is not safe to use");
+    return Object.assign(new Channel(), { sessionId, key, outgoing, incoming });
+  }
+
+  async seal(counter, plaintext, method, target) {
+    const how = this.#parameters(this.outgoing, counter, method, target);
+    const sealed = new Uint8Array(await crypto.subtle.encrypt(how, this.key, plaintext));
+    const start = [0xa3, 0x61, ...utf8("v"), 1, 0x63, ...utf8("ctr"), ...cborHead(0x00, counter)];
+    return concat([start, [0x62, ...utf8("ct")], cborHead(0x40, sealed.length), sealed]);
+  }
+
+  async open(envelope, method, target) {
+    const { ctr, ct } = readEnvelope(envelope);
+    const how = this.#parameters(this.incoming, ctr, method, target);
+    try {
+      return new Uint8Array(await crypto.subtle.decrypt(how, this.key, ct));
+    } catch {
+      throw new Error("the answer was altered, or sealed for something else");
+    }
+  }
+
+  #parameters(prefix, counter, method, target) {
+    const additionalData = utf8(`${method}:${target}:${this.sessionId}`);
+    return { name: "AES-GCM", iv: concat([prefix, bigEndian(counter, 8)]), additionalData };
+  }
+}
+
+/** Gives only what the enclave sealed for this very request, in order and to its true end. */
+async function unseal(outer, open, id, idempotencyKey) {
+  const type = outer.headers.get("content-type")?.split(";")[0];
+  const source = new ByteSource(outer.body);
+  let index = 0;
+  const frame = async (...kinds) => {
+    const length = number(await source.take(4));
+    if (!length) throw new Error("the stream was cut before its sealed end");
+    const plaintext = await open(await source.take(length));
+    const kind = plaintext[20];
+    const expected = concat([fromBase64url(id), bigEndian(index++, 4)]);
+    if (!startsWith(plaintext, expected) || !kinds.includes(kind)) {
+      throw new Error("a frame is missing, out of order or from another answer");
+    }
+    return kind === END ? null : plaintext.subarray(21);
+  };
+  const pull = async (controller) => {
+    try {
+      const piece = await frame(DATA, END);
+      if (piece) return controller.enqueue(piece);
+      controller.close();
+    } catch (error) {
+      source.cancel();
+      controller.error(new OutcomeUnknown(error, idempotencyKey));
+    }
+  };
+
+  try {
+    let text, body;
+    if (type === SINGLE_TYPE) {
+      const plaintext = await open(await source.take());
+      const end = 4 + number(plaintext.subarray(0, 4));
+      [text, body] = [plaintext.subarray(4, end), plaintext.subarray(end)];
+    } else if (type === STREAM_TYPE) {
+      text = await frame(HEAD);
+      body = new ReadableStream({ pull, cancel: () => source.cancel() });
+    } else {
+      const error = new Error(`an unsealed ${outer.status} came instead`);
+      throw Object.assign(error, { unsealedStatus: outer.status });
+    }
+    const { id: answered, status, headers } = JSON.parse(new TextDecoder().decode(text));
+    if (answered !== id) throw new Error("the answer to another request came instead");
+    return new SealedResponse([204, 205, 304].includes(status) ? null : body, { status, headers });
+  } catch (error) {
+    source.cancel();
+    throw error;
+  }
+}
+
+class ByteSource {
+  #reader;
+  #rest = new Uint8Array();
+
+  constructor(stream) {
+    this.#reader = (stream ?? new Blob().stream()).getReader();
+  }
+
+  /** That many bytes or, with no count, all that are left. */
+  async take(count = Infinity) {
+    const pieces = [this.#rest];
+    for (let size = this.#rest.length; size < count; size += pieces.at(-1).length) {
+      if (size > MAX_ENVELOPE_BYTES) throw new Error("an envelope is too large");
+      const { done, value } = await this.#reader.read();
+      if (done && count === Infinity) break;
+      if (done) throw new Error("the stream was cut before its sealed end");
+      pieces.push(value);
+    }
+    const all = pieces.length > 1 ? concat(pieces) : pieces[0];
+    this.#rest = all.subarray(count);
+    return all.subarray(0, count);
+  }
+
+  cancel() {
+    this.#reader.cancel().catch(() => {});
+  }
+}
+
+function readEnvelope(bytes) {
+  const malformed = () => new Error("the answer is not a sealed envelope");
+  let at = 0;
+  const take = (count) => bytes.subarray(at, (at += count));
+  const head = (major) => {
+    const extra = bytes[at++] - major;
+    if (!(extra >= 0 && extra < 28)) throw malformed();
+    return extra < 24 ? extra : number(take(2 ** (extra - 24)));
+  };
+  if (head(0xa0) !== 3) throw malformed();
+  const members = new Map();
+  for (let left = 3; left; left--) {
+    const name = new TextDecoder().decode(take(head(0x60)));
+    members.set(name, name === "ct" ? take(head(0x40)) : head(0x00));
+  }
+  const { v, ctr, ct } = Object.fromEntries(members);
+  if (v !== 1 || !Number.isSafeInteger(ctr) || !ct || at !== bytes.length) throw malformed();
+  return { ctr, ct };
+}
+
+function cborHead(major, value) {
+  if (value < 24) return [major + value];
+  const power = [2 ** 8, 2 ** 16, 2 ** 32, Infinity].findIndex((limit) => value < limit);
+  return [major + 24 + power, ...bigEndian(value, 2 ** power)];
+}
+
+/** A misspelt `maxPrice` must not be ignored. */
+function refuseUnknown(options) {
+  for (const name of Object.keys(options)) throw new BadRequest(`there is no option "${name}"`);
+}
+
+function concat(parts) {
+  const whole = new Uint8Array(parts.reduce((size, part) => size + part.length, 0));
+  let at = 0;
+  for (const part of parts) {
+    whole.set(part, at);
+    at += part.length;
+  }
+  return whole;
+}
+
+const now = () => Date.now() / 1000;
+const utf8 = (text) => new TextEncoder().encode(text);
+const random = (count) => crypto.getRandomValues(new Uint8Array(count));
+const number = (bytes) => bytes.reduce((value, byte) => value * 256 + byte, 0);
+const startsWith = (bytes, start) => start.every((byte, at) => bytes[at] === byte);
+const bigEndian = (value, length) =>
+  Uint8Array.from({ length }, (_, at) => Math.floor(value / 256 ** (length - 1 - at)) % 256);
+const base64url = (bytes) =>
+  btoa(String.fromCharCode(...bytes)).replaceAll("+", "-").replaceAll("/", "_").replaceAll("=", "");
+const fromBase64url = (text) =>
+  Uint8Array.from(atob(text.replaceAll("-", "+").replaceAll("_", "/")), (c) => c.charCodeAt(0));
