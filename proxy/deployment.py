@@ -56,6 +56,9 @@ class Deployment:
         self.instance: Instance | None = None
         self.down = False  # withdrawn from the workers, though it keeps its host name
         self.paused = False
+        # Only a fresh load is unloaded for never being healthy. After a restart, an app that is
+        # waiting for its owner must not be lost for good.
+        self.on_trial = False
         self.health = "running"
         self._config = config
         self._runtime = runtime
@@ -152,10 +155,9 @@ class Deployment:
         """Keeps `health` current, and returns how the app ended. Raises NeverHealthy."""
         instance, check = self.instance, self.load.health_check or _UNCHECKED
         failures = 0
-        ever_healthy = self.health == "healthy"
         while instance and not self.down:
             if not self.paused and await instance.responds(health=True):
-                failures, ever_healthy = 0, True
+                failures, self.on_trial = 0, False
                 self._note("healthy" if self.load.health_check else "running")
             elif how := await instance.ended():
                 return how
@@ -164,7 +166,7 @@ class Deployment:
                 if failures >= check.retries:
                     self._note("unhealthy")
                 limit = self._readiness_limit()
-                if limit and not ever_healthy and self._age() > limit:
+                if limit and self.on_trial and self._age() > limit:
                     raise NeverHealthy(f"the app did not pass its health check within {limit:g} s")
             await asyncio.sleep(check.interval_seconds)
         return "was stopped"
@@ -173,6 +175,7 @@ class Deployment:
         if self.instance and not self.down:
             await self.instance.pause(paused)
             self.paused = paused
+            self.on_trial = self.on_trial and not paused
 
     async def stop(self) -> None:
         self.down = True

@@ -18,10 +18,11 @@ from tollhouse.proxy.settings import KIB
 ACTIONS = ("config-complete", "attestation-extensions")
 _ROUTE = re.compile(rf"/api/v1/containers/([^/]+)/({'|'.join(ACTIONS)})".encode())
 
-# This runs in the hub, which every app depends on, so no one app may use up its files or memory.
+# This runs in the hub, which every app depends on, so no one app may use up its resources.
 _CONNECTIONS = 16
 _REQUEST_BYTES = 64 * KIB
 _REQUEST_SECONDS = 10
+_CHANGE_SECONDS = 0.1  # each one reissues a leaf, reaches every worker and is synced to disk
 # The leaf goes out in every handshake, and many clients refuse a chain of more than 64 KiB.
 _EXTENSIONS = 32
 _EXTENSION_BYTES = 16 * KIB
@@ -71,6 +72,7 @@ class SelfRoutes:
         self._changed = changed
         self._server: asyncio.Server | None = None
         self._connections = 0
+        self._turn = asyncio.Lock()
 
     async def listen(self, host: str, port: int) -> str:
         try:
@@ -132,7 +134,9 @@ class SelfRoutes:
             self._run.configured = True
         else:
             answer["frozen"] = "false"
-        await self._changed()
+        async with self._turn:
+            await asyncio.sleep(_CHANGE_SECONDS)
+            await self._changed()
         return answer
 
 

@@ -261,6 +261,7 @@ class Slot:
 
     async def _commit(self, new: Deployment, requested: Attempt | None) -> None:
         async with self._freezing:
+            new.on_trial = requested is not None and new.health != "healthy"
             await new.pause(self.frozen is not None)
             if requested:
                 record = Record(new.load, entry=self._entry, frozen=self.frozen, run=new.run)

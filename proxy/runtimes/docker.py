@@ -47,7 +47,12 @@ class DockerRuntime:
         self._held = {helper}
         self._released: set[str] = set()  # adoptable by the store's account, but since stopped
         self._networks = Networks(settings.subnet, bridge_prefix)
-        self._firewall = Firewall(bridge_prefix, settings.manager_port, self._labels("", helper))
+        self._firewall = Firewall(
+            bridge_prefix,
+            settings.manager_port,
+            f"tollhouse-firewall-{helper}",
+            self._labels("", helper),
+        )
         self._place: Place | None = None
         self._settling = asyncio.Lock()
         self._sweeping: dict[str, asyncio.Lock] = {}
@@ -207,9 +212,15 @@ class DockerRuntime:
             lambda c: (c.containers(all=True, filters=ours), c.networks(filters=ours)),
         )
         kept = self._held | (self._adoptable() - self._released)
+
+        def orphaned(labels: dict[str, str], names: list[str]) -> bool:
+            # An image committed from our container passes its labels on, but not its name.
+            instance = labels[_INSTANCE]
+            return instance not in kept and any(instance in name for name in names)
+
         return (
-            [found for found in containers if found["Labels"][_INSTANCE] not in kept],
-            [found for found in networks if found["Labels"][_INSTANCE] not in kept],
+            [found for found in containers if orphaned(found["Labels"], found["Names"] or [])],
+            [found for found in networks if orphaned(found["Labels"], [found["Name"]])],
         )
 
 

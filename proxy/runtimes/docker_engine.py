@@ -58,6 +58,8 @@ class Engine:
             raise LoadError(
                 f"cannot {doing}: no answer from the Docker engine at {where} ({_root(error)})"
             ) from error
+        except OSError as error:
+            raise LoadError(f"cannot {doing}: {error}") from error
 
 
 def if_present() -> suppress:

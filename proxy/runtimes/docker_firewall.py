@@ -14,6 +14,7 @@ from docker import APIClient
 from docker.types import LogConfig
 
 from tollhouse.proxy.loads import LoadError
+from tollhouse.proxy.runtimes.docker_engine import if_present
 from tollhouse.proxy.runtimes.docker_place import Place
 
 _INSTALL = """set -e
@@ -42,10 +43,13 @@ iptables -w -t mangle -X {chain}
 class Firewall:
     """Every method blocks."""
 
-    def __init__(self, bridge_prefix: str, port: int, labels: Mapping[str, str]) -> None:
+    def __init__(
+        self, bridge_prefix: str, port: int, helper: str, labels: Mapping[str, str]
+    ) -> None:
         self._chain = f"TOLLHOUSE-{bridge_prefix}"
         self._jump = f"PREROUTING -i {bridge_prefix}+ -j {self._chain}"
         self._port = port
+        self._helper = helper  # the container that runs iptables, if we are in one ourselves
         self._labels = labels
 
     def install(self, client: APIClient, place: Place) -> None:
@@ -79,8 +83,11 @@ class Firewall:
     def _run_in_helper(
         self, client: APIClient, image: str, command: list[str]
     ) -> tuple[int, bytes]:
+        with if_present():  # left by a try that the engine broke off
+            client.remove_container(self._helper, force=True)
         helper = client.create_container(
             image,
+            name=self._helper,
             entrypoint=command,
             user="0",
             labels=dict(self._labels),

@@ -176,3 +176,13 @@ def test_an_app_adds_extensions_under_its_own_arc_only(app, image):
 
     app.unload()
     assert app.load(image).extension("1.3.6.1.4.1.65230.5.4.7") is None
+
+
+def test_a_restarted_app_waits_for_its_owner_beyond_the_readiness_deadline(app, image):
+    check = HEALTH | {"http": "http://localhost:8000/ready", "readiness_timeout_seconds": 5}
+    once = f"[ -e /data/ran ] || touch /www/ready; touch /data/ran; {SERVE}"
+    fields = {"config_api": CONFIGURE, "volumes": ["data:/data"], "command": ["sh", "-c", once]}
+    app.load(image, health_check=check | {"retries": 60}, **fields).await_status("healthy")
+    app.container.kill()
+    app.await_status("unhealthy")  # after 60 checks, which take longer than the deadline
+    assert app.configure().status == 200

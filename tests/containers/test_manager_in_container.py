@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import secrets
 import socket
 import ssl
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -23,7 +25,7 @@ class ContainedManager(Manager):
     """Its port is published on every address of the host, and its state is on a named volume."""
 
     def __init__(self, folder, engine, image):
-        # The host's loopback is out of its reach, so it gets a copy of the issuer's keys on its own.
+        # It cannot reach the host's loopback, so a copy of the issuer's keys is served on its own.
         super().__init__(folder, apps=[], listen="0.0.0.0:8443", state_dir="/state")
         self._docker = engine.docker
         self._image = image
@@ -44,7 +46,7 @@ class ContainedManager(Manager):
         issuer_port = self.issuer.url.rpartition(":")[2]
         script = f"""
             python -m http.server -b 127.0.0.1 -d /etc/tollhouse/issuer {issuer_port} 2>/dev/null &
-            until python -c 'import socket; socket.create_connection(("", {issuer_port}))'
+            until python -c 'import socket; socket.create_connection(("localhost", {issuer_port}))'
             do sleep 0.1; done 2>/dev/null
             exec tollhouse serve --config /etc/tollhouse/tollhouse.toml
         """
@@ -62,7 +64,7 @@ class ContainedManager(Manager):
             read_only=True,
             healthcheck={"test": ["NONE"]},
         )
-        eventually(lambda: b'"listening"' in self.container.logs(), 90)
+        eventually(lambda: re.search(rb'"listening"|Error:', self.container.logs()), 90)
         self.tls = ssl.create_default_context(cadata=self.read("/state/ca.crt"))
         return self
 
@@ -95,9 +97,10 @@ def test_apps_are_confined_adopted_and_cleared_away(manager, engine, image, outs
     check_confinement(online, offline, outside)
     # The listener is on the network that they share, so there it must refuse the app itself.
     address = online.run("echo $PRIVASYS_MANAGER_URL")[1].removeprefix("http://").split(":")[0]
+    refused = partial(manager.metric, "tollhouse_connections_refused_total", reason="app_network")
+    so_far = refused()
     assert online.reachable([(address, 8443)])
-    refused = "tollhouse_connections_refused_total"
-    eventually(lambda: manager.metric(refused, reason="app_network") == 1)
+    eventually(lambda: refused() == so_far + 1)
 
     before = online.container.id
     manager.container.remove(force=True)  # a crash, and then a new container

@@ -54,6 +54,8 @@ def test_after_a_crash_live_apps_are_adopted_and_nothing_else_is_left(
     eventually(lambda: [each for each in half_loaded.leftovers() if each.attrs.get("State")])
     before = {app: app.container.id for app in (alive, dead, edited)}
 
+    copy = engine.docker.containers.create(alive.container.commit(), labels={"tollhouse.app": "a"})
+
     manager.kill()
     dead.container.kill()
     manager.config["apps"] = [edited.entry(image, egress=False)]
@@ -68,6 +70,8 @@ def test_after_a_crash_live_apps_are_adopted_and_nothing_else_is_left(
     assert json.loads(alive.call_manager("config-complete")) == {"status": "ok"}
     eventually(lambda: half_loaded.leftovers() + dropped.leftovers() == [], 60)
     assert (someone_elses.container.id, someone_elses.pay().status) == (untouched, 200)
+    assert manager.stop() == 0
+    copy.remove()  # it has our labels, from its image, and is still there
 
 
 def test_a_silent_or_absent_engine_holds_up_no_call(lone_app, engine, image, relay):
