@@ -76,7 +76,7 @@ class Deployment:
             volumes=load.volumes,
             owners=load.owners,
             configure=self.configure,
-            extra=package.served,
+            extra={**package.served, "sealed_billing": load.sealed_billing},
         )
         self._served_hash = hashlib.sha256(self._served).digest()
 
