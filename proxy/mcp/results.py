@@ -91,10 +91,10 @@ class ResultReply(ReplyFilter):
         result = self._gathering.result or tool_result(status, headers, body)
         billing = [header for header in headers if header[0] in _META_OF_HEADERS]
         if billing:
-            meta = {_META_OF_HEADERS[name]: value.decode() for name, value in billing}
-            result["_meta"] = meta | (
-                {messages.REPLAYED: True} if messages.REPLAYED in meta else {}
-            )
+            result["_meta"] = {
+                _META_OF_HEADERS[name]: True if value == b"true" else value.decode()
+                for name, value in billing
+            }
         await self._inner.send(200, [JSON, NO_STORE, *billing], self._message.answer(result))
 
 
