@@ -59,5 +59,5 @@ async def once_by_content(
     )
     if new_here and not new_anywhere:
         raise _repeated(
-            "another session has just carried this same call: send it again if you mean to pay twice"
+            "another session has just carried this same call: send it again to pay for another"
         )

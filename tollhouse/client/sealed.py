@@ -157,7 +157,7 @@ class AsyncSealedClient(AsyncClient):
         hold: Hold | None,
         timeout: float,
     ) -> SealedAnswer:
-        """Sends the request, and once more if the session is said to have ended and that is safe."""
+        """Sends the request, and once more, where that is safe, if its session has ended."""
         gateway, body = self._gateway(), cast(bytes, message.body)
         request_id = b64u(secrets.token_bytes(sealed.ID_BYTES))
         head = RequestHead(request_id, int(time.time()) + _LIFE_SECONDS, headers)
