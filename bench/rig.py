@@ -76,6 +76,7 @@ class Door:
     port: int
     pid: int
     manager: Manager | None = None
+    keeps_backlog: bool = False  # if so, stored fees are counted by their metric, not pulled
 
     @staticmethod
     def of(manager: Manager, name: str = "Tollhouse") -> "Door":
@@ -194,7 +195,8 @@ class Rig(contextlib.ExitStack):
         command = [*pinned(LOAD_CORE), program("wrk"), "-t1", f"-c{connections}", f"-d{seconds}s"]
         command += ["--timeout", "30s", "-s", str(self.folder / "load.lua")]
 
-        with checking_fees(door.manager if paid else None, connections) as answered:
+        checked = checking_fees(door, connections) if paid else contextlib.nullcontext([])
+        with checked as answered:
             before = cpu_seconds(door.pid)
             url = f"https://localhost:{door.port}{path}"
             output = subprocess.run([*command, url], capture_output=True, text=True, check=True)
@@ -217,17 +219,24 @@ def pull_all(manager: Manager, limit: int = 50_000) -> Iterator[dict[str, Any]]:
 
 
 @contextlib.contextmanager
-def checking_fees(manager: Manager | None, connections: int) -> Iterator[list[int]]:
+def checking_fees(door: Door, connections: int) -> Iterator[list[int]]:
     """wrk stops with a call in flight on each connection, and does not count those answers."""
     answered: list[int] = []
-    if manager:
+    manager = door.manager
+    if manager is None:
+        yield answered
+        return
+    if not door.keeps_backlog:
         manager.acknowledge_all()
+    credits = manager.metric("tollhouse_credits_charged_total")
     yield answered
-    if manager:
-        time.sleep(0.1)
+    time.sleep(0.1)
+    if door.keeps_backlog:
+        fees = (manager.metric("tollhouse_credits_charged_total") - credits) // 5000
+    else:
         fees = len({fee["call_id"] for fee in pull_all(manager)})
-        if not 0 <= fees - sum(answered) <= connections:
-            raise SystemExit(f"{fees} fees for {sum(answered)} paid answers")
+    if not 0 <= fees - sum(answered) <= connections:
+        raise SystemExit(f"{fees} fees for {sum(answered)} paid answers")
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -131,10 +131,8 @@ def invite(stage: Stage) -> None:
     call = f'{curl} {stage.url}/summarise -H "Authorization: Bearer $(cat {payer})" -d {data}'
     trusting = f"--ca {ca} --allow-simulated --token-file"
     _step("Be refused, then pay", call, f"{call} -H 'X-Billing-Approved: 5000 credits'")
-    _step(
-        "Pull the fees",
-        f'{curl} {stage.management_url}/api/v1/api-fees -H "Authorization: Bearer $(cat {operator})"',
-    )
+    feed = f"{stage.management_url}/api/v1/api-fees"
+    _step("Pull the fees", f'{curl} {feed} -H "Authorization: Bearer $(cat {operator})"')
     if HAS_LEDGER:
         settle = f"settle {stage.management_url} --once {trusting} {operator}"
         _step(

@@ -1,0 +1,180 @@
+"""Tollhouse against Caddy and nginx with no gate, in turn, each on the same one core."""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import secrets
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from functools import cache, partial
+
+from bench import peers
+from bench.rig import CORES, MIB, TOOLS, Door, Rig, Run, median, print_table
+from tests.support.manager import Manager, tool
+from tollhouse.proxy.fees import ring
+from tollhouse.proxy.fees.database import Database
+
+NEARLY_FULL = 700_000  # of 1,000,000, which leaves room for the fees of the runs
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    run: Callable[[], Run]
+    against: str | None = None  # the case that its ratios are to
+
+
+def fill_ring(manager: Manager, count: int) -> None:
+    """Writes fees into the store of a manager that is not running."""
+
+    def fee() -> ring.Fee:
+        now, digest = datetime.now(UTC), f"sha256:{'0' * 64}"
+        call_id = secrets.token_hex(16)
+        return ring.Fee(
+            "browser", "browse", call_id, "payer", 5000, now, digest, manager.issuer.url
+        )
+
+    async def fill() -> None:
+        database = Database(manager.state_dir / "fees.db")
+        for _ in range(count // 10_000):
+            takings = ring.Takings.of([fee() for _ in range(10_000)])
+            await database.write(partial(ring.append, takings=takings))
+        await database.close()
+
+    manager.state_dir.mkdir(exist_ok=True)
+    asyncio.run(fill())
+
+
+@contextlib.contextmanager
+def pulling(manager: Manager) -> Iterator[None]:
+    """Pulls and acknowledges 16,000 fees a second, about as many as arrive."""
+    stop = threading.Event()
+
+    def pull() -> None:
+        page = manager.feed("limit=1")
+        seq, epoch = page["api_fees"][0]["seq"], page["epoch"]
+        while not stop.wait(0.5):
+            # Not parsed, since this shares a core with wrk.
+            manager.admin("GET", f"/api/v1/api-fees?limit=8000&ack={seq}&epoch={epoch}")
+            seq += 8000
+
+    thread = threading.Thread(target=pull)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+def cases(rig: Rig, seconds: int) -> Iterator[Case]:
+    manager = rig.manager()
+    ours, approved = Door.of(manager), manager.approval()
+    others = peers.caddy(rig, rig.app_port), peers.nginx(rig, rig.app_port)
+    wrk = partial(rig.wrk, seconds=seconds)
+    priced = partial(wrk, path="/browse", headers=approved, paid=True)
+
+    def beside_peers(what: str, **options: object) -> Iterator[Case]:
+        yield Case(f"{what}: priced", partial(priced, ours, **options), f"{what}: Caddy")
+        for door in others:
+            yield Case(f"{what}: {door.name}", partial(priced, door, **options), f"{what}: Caddy")
+
+    for count in (64, 1, 1000):
+        what = f"{count:,} connection{'s' * (count > 1)}"
+        # A thousand handshakes would weigh too much in a short run.
+        shape = {"connections": count, "seconds": seconds * (3 if count > 64 else 1)}
+        yield from beside_peers(what, **shape)
+        free = partial(wrk, ours, "/free", approved, **shape)
+        yield Case(f"{what}: free", free, f"{what}: Caddy")
+        unapproved = {"Authorization": approved["Authorization"]}
+        refused = partial(wrk, ours, "/browse", unapproved, refused=True, **shape)
+        yield Case(f"{what}: refused", refused, f"{what}: Caddy")
+        if count == 64:
+            yield from variations(rig, ours, priced)
+
+    yield from beside_peers("New connections", headers=approved | {"Connection": "close"})
+    yield from beside_peers("1 MiB downloads", path="/download", body=b"", connections=8)
+    yield from beside_peers("1 MiB uploads", path="/upload", body=bytes(MIB), connections=8)
+
+
+def variations(rig: Rig, ours: Door, priced: Callable[..., Run]) -> Iterator[Case]:
+    caddy, plain = "64 connections: Caddy", "64 connections: priced"
+    manager = ours.manager
+    assert manager is not None
+
+    @cache
+    def many_tokens() -> str:
+        tokens = ",".join(json.dumps(manager.token(f"payer-{n}")) for n in range(10_000))
+        return f"""local tokens, requests, n = {{{tokens}}}, {{}}, 0
+            init = function() for i, token in ipairs(tokens) do
+              wrk.headers["Authorization"] = "Bearer " .. token; requests[i] = wrk.format() end end
+            request = function() n = n % #requests + 1; return requests[n] end"""
+
+    def keyed() -> Run:
+        lua = f"""local n = 0
+            request = function() n = n + 1
+              wrk.headers["Idempotency-Key"] = "{secrets.token_hex(12)}" .. n
+              return wrk.format() end"""
+        return priced(ours, lua=lua)
+
+    yield Case("10,000 tokens", lambda: priced(ours, lua=many_tokens()), caddy)
+    yield Case("With idempotency keys", keyed, caddy)
+    receipt = manager.approval() | {"X-Billing-Receipt": "request"}
+    yield Case("With receipts", partial(priced, ours, headers=receipt), caddy)
+
+    def on(other: Manager, **door: bool) -> Callable[[], Run]:
+        return partial(priced, replace(Door.of(other), **door), headers=other.approval())
+
+    tools = [*TOOLS, *(tool(f"tool{n}", n + 1) for n in range(1000 - len(TOOLS)))]
+    yield Case("1,000 tools", on(rig.manager(tools)), plain)
+
+    full = rig.manager(start=False)
+    fill_ring(full, NEARLY_FULL)
+    on_full = on(full.start(), keeps_backlog=True)
+
+    def pulled() -> Run:
+        with pulling(full):
+            return on_full()
+
+    yield Case("Nearly full ring", on_full, plain)
+    yield Case("Nearly full ring, being pulled", pulled, plain)
+    yield Case("Two workers on that core", on(rig.manager(workers=2)), plain)
+    yield Case(
+        "Two workers, sharing wrk's core too", on(rig.manager(cores=CORES, workers=2)), plain
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=int, default=2, help="of each run")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", nargs="+", default=[""], help="cases with this in their name")
+    arguments = parser.parse_args()
+
+    with Rig() as rig:
+        every = list(cases(rig, arguments.seconds))
+        named = [case for case in every if any(text in case.name for text in arguments.only)]
+        needed = {case.against for case in named}
+        chosen = [case for case in every if case in named or case.name in needed]
+        rounds = [[case.run() for case in chosen] for _ in range(arguments.repeats)]
+    runs = {
+        case.name: median(each)
+        for case, each in zip(chosen, zip(*rounds, strict=True), strict=True)
+    }
+    rows = []
+    for case in chosen:
+        run, base = runs[case.name], runs.get(case.against or "")
+        if case.against and case.against.endswith("Caddy"):
+            ratio = f"{run.rate / base.rate:.2f}" if base else ""
+        else:
+            ratio = f"CPU {run.cpu_us / base.cpu_us - 1:+.0%}" if base else ""
+        figures = f"{run.cpu_us:.0f}", f"{run.p50_ms:.2f}", f"{run.p99_ms:.2f}"
+        rows.append([case.name, f"{run.rate:,.0f}", ratio, *figures, f"{run.resident_mb:.0f}"])
+    print_table(["Case", "Calls/s", "Ratio", "CPU µs", "p50 ms", "p99 ms", "Resident MB"], rows)
+
+
+if __name__ == "__main__":
+    main()
