@@ -20,6 +20,7 @@ from pathlib import Path
 
 import msgspec
 
+from bench.rig import print_table
 from tests.ledger import postgres
 from tests.ledger.backlog import prefill
 from tests.support.manager import Manager
@@ -31,14 +32,16 @@ MANAGER, ISSUER = "https://manager.example", "https://id.example"
 PAYERS = [f"payer-{number:04}" for number in range(1000)]
 APPS = [f"app-{number}" for number in range(10)]
 PRICE = 5000
+WINDOW = 200_000  # events, enough to span several checkpoints
 
 
 @dataclass(frozen=True)
 class Window:
-    """The 200,000 events around one size of ledger, enough to span several checkpoints."""
+    """The events around one size of ledger."""
 
     size: int
     rate: float  # events a second
+    cpu_microseconds: float  # for each event, in this process, so without PostgreSQL's own
     peak_megabytes: int
 
 
@@ -91,21 +94,22 @@ def _settle(location: str, sizes: tuple[int, ...], page_size: int) -> list[Windo
             ledger.register(app, owner=f"owner of {app}", manager=MANAGER, issuer=ISSUER)
         _fund_payers(ledger)
 
-        def settle_up_to(total: int) -> float:
+        def settle_up_to(total: int) -> tuple[float, float]:
             nonlocal settled
-            first, seconds = settled, 0.0
+            seconds = cpu = 0.0
             while settled < total:
                 body = _page(settled, min(page_size, total - settled))
-                started = time.perf_counter()
+                started, cpu_started = time.perf_counter(), time.process_time()
                 settled += ledger.settle(MANAGER, read_page(body)).settled
                 seconds += time.perf_counter() - started
-            return (settled - first) / seconds if seconds else 0.0
+                cpu += time.process_time() - cpu_started
+            return seconds, cpu
 
         for size in sizes:
-            settle_up_to(size - 100_000)
-            rate = settle_up_to(size + 100_000)
+            settle_up_to(size - WINDOW // 2)
+            seconds, cpu = settle_up_to(size + WINDOW // 2)
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
-            windows.append(Window(size, rate, peak))
+            windows.append(Window(size, WINDOW / seconds, cpu / WINDOW * 1e6, peak))
         _check(ledger, settled)
     return windows
 
@@ -153,15 +157,21 @@ def main() -> None:
     parser.add_argument("--database", choices=DATABASES, help="default: both")
     parser.add_argument("--page-size", type=int, default=MAX_PAGE)
     arguments = parser.parse_args()
+    rows = []
     for kind in [arguments.database] if arguments.database else DATABASES:
         small, large = settle(kind, page_size=arguments.page_size)
-        for window in (small, large):
-            print(
-                f"{kind}: settle at {window.size:,} fees: {window.rate:,.0f} events/s, "
-                f"peak memory {window.peak_megabytes} MB"
-            )
-        print(f"{kind}: the rate changes by {large.rate / small.rate - 1:+.0%}")
-        print(f"{kind}: pull and settle: {pull_and_settle(kind):,.0f} events/s", flush=True)
+        rows.append(
+            [
+                kind,
+                f"{small.rate:,.0f}",
+                f"{large.rate:,.0f} ({large.rate / small.rate - 1:+.0%})",
+                f"{small.cpu_microseconds:.1f}, {large.cpu_microseconds:.1f}",
+                f"{small.peak_megabytes}, {large.peak_megabytes}",
+                f"{pull_and_settle(kind):,.0f}",
+            ]
+        )
+    sizes = ["Events/s at 100,000 fees", "At 1,000,000"]
+    print_table(["Database", *sizes, "CPU µs an event", "Peak MB", "Pull and settle"], rows)
 
 
 if __name__ == "__main__":
