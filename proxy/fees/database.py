@@ -34,6 +34,8 @@ CREATE TABLE kept (
 CREATE INDEX kept_by_age ON kept (owed, expires);
 CREATE TABLE used (id BLOB PRIMARY KEY, expires REAL NOT NULL) WITHOUT ROWID;
 CREATE INDEX used_by_age ON used (expires);
+CREATE TABLE spent_ids (id INTEGER PRIMARY KEY, expires INTEGER NOT NULL, names BLOB NOT NULL);
+CREATE INDEX spent_ids_by_age ON spent_ids (expires);
 INSERT INTO state VALUES ('keys', 0), ('kept_bytes', 0);
 CREATE TRIGGER key_added AFTER INSERT ON keys BEGIN
     UPDATE state SET value = value + 1 WHERE name = 'keys'; END;

@@ -137,6 +137,11 @@ def expire_some(connection: Connection) -> bool:
             f" (SELECT id FROM {table} WHERE {indexed} expires < ? LIMIT ?)",
             bounds,
         ).rowcount
-        for table, indexed in (("keys", ""), ("used", ""), ("kept", "owed IN (0, 1) AND"))
+        for table, indexed in (
+            ("keys", ""),
+            ("used", ""),
+            ("spent_ids", ""),
+            ("kept", "owed IN (0, 1) AND"),
+        )
     ]
     return _EXPIRED_AT_ONCE in removed

@@ -11,7 +11,7 @@ from sqlite3 import Connection
 from typing import Protocol
 
 from tollhouse.proxy.exchange import Refusal, retry_after
-from tollhouse.proxy.fees import keys, ring
+from tollhouse.proxy.fees import keys, ring, spent_ids
 from tollhouse.proxy.fees.database import Database, Result, StoreError, Work, write_state
 from tollhouse.proxy.logs import log
 from tollhouse.proxy.settings import Limits
@@ -32,6 +32,7 @@ class Batch:
     takings: list[ring.Takings] = field(default_factory=list)
     endings: list[keys.KeyEnding] = field(default_factory=list)
     receipts: list[tuple[bytes, bytes]] = field(default_factory=list)
+    ids: spent_ids.Rows = field(default_factory=list)  # added by the hub
 
     def slots(self) -> Counter[str]:
         slots = Counter(ending.fee_if_kept.app for ending in self.endings if ending.fee_if_kept)
@@ -60,18 +61,21 @@ class FeeStore:
         self._stored: Counter[str] = Counter()
         self._unstored: Counter[str] = Counter()
         self._failed: list[Batch] = []
+        self._ids = spent_ids.SpentIds()
         self._borrowers: dict[int, Borrower] = {}
         self._lent: dict[int, Counter[str]] = {}
         self._upkeep: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
         self._stored = await self._database.read(ring.backlog)
+        await self._database.read(self._ids.restore)
         self._upkeep = asyncio.create_task(self._keep_up())
 
     async def close(self) -> int:
         """Returns how many fees could not be stored."""
         if self._upkeep:
             self._upkeep.cancel()
+        self._store_ids()
         with contextlib.suppress(StoreError):
             await self._database.read(ring.backlog)  # every earlier write has been tried by then
             await self._retry()
@@ -125,7 +129,13 @@ class FeeStore:
         for app, count in slots.items():
             self.take_back(worker, app, count)
         self._unstored += slots
+        batch.ids = self._ids.take_unstored()
         self._store([batch])
+
+    def _store_ids(self) -> None:
+        """Those that no fee has followed."""
+        if ids := self._ids.take_unstored():
+            self._store([Batch(ids=ids)])
 
     def _store(self, batches: list[Batch]) -> asyncio.Future[list[ring.Takings]]:
         def work(connection: Connection) -> list[ring.Takings]:
@@ -180,6 +190,7 @@ class FeeStore:
         loop = asyncio.get_running_loop()
         next_expiry = 0.0
         while True:
+            self._store_ids()
             with contextlib.suppress(StoreError):
                 if not self.writable:
                     await self._retry()
@@ -228,6 +239,10 @@ class FeeStore:
         """True once for each name, until the Unix time `expires`, also across restarts."""
         return await self.write(lambda connection: keys.first_use(connection, name, expires))
 
+    async def spend_id(self, name: bytes, expires: float) -> bool:
+        """As `first_use`, for what guards a fee: it waits for no disk."""
+        return self._ids.spend(name, expires)
+
     async def pull(self, ack: ring.Ack | None, after: int, limit: int) -> bytes:
         await self.collect()
         if ack and (last := await self.read(lambda c: ring.acknowledged_up_to(c, ack))):
@@ -238,6 +253,7 @@ class FeeStore:
 
 
 def _write(connection: Connection, batch: Batch, limits: Limits) -> list[ring.Takings]:
+    spent_ids.store(connection, batch.ids)
     earned = list(batch.takings)
     for ending in batch.endings:
         if keys.end(connection, ending, limits) and ending.fee_if_kept:

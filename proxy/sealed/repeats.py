@@ -10,14 +10,15 @@ import time
 
 from tollhouse.attestation.receipts import request_hasher
 from tollhouse.proxy.exchange import Refusal
+from tollhouse.proxy.fees.spent_ids import NAME_BYTES
 from tollhouse.proxy.fees.store import FeeStore
 
 _SLACK_SECONDS = 60  # between the check of a head's `exp` and the check of its id
 
 
 def _name(*parts: bytes) -> bytes:
-    # The payer comes last, after parts of fixed length. Half the hash keeps the index small.
-    return hashlib.sha256(b"".join(parts)).digest()[:16]
+    """Only the last part, the payer, may vary in length."""
+    return hashlib.sha256(b"".join(parts)).digest()
 
 
 def _repeated(message: str) -> Refusal:
@@ -26,7 +27,7 @@ def _repeated(message: str) -> Refusal:
 
 async def once_by_id(store: FeeStore, request_id: bytes, exp: int, payer: str) -> None:
     name = _name(b"sealed id", request_id, payer.encode())
-    if not await store.first_use(name, exp + _SLACK_SECONDS):
+    if not await store.spend_id(name[:NAME_BYTES], exp + _SLACK_SECONDS):
         raise _repeated("a call with this id has already been received")
 
 

@@ -55,14 +55,16 @@ def test_attest_shows_no_key_that_the_leaf_did_not_sign(tmp_path):
     assert forged.enc_pub not in result.output
 
 
-def test_a_restart_changes_the_key_and_still_knows_each_paid_id(deploy):
+def test_a_crash_changes_the_key_and_still_knows_each_paid_id(deploy):
     manager = deploy()
     pin = json.loads(attest(manager.url, manager.ca).stdout)["session_key"]
     session, said = Session(manager), head(manager.approval())
     assert session.opened["enc_pub"] == pin
     assert "session_key" not in json.loads(attest(manager.management_url, manager.ca).stdout)
     assert session.headed(said).answer().status == 200
-    manager.restart()
+    assert manager.fees()  # an id is stored no later than its fee
+    manager.kill()
+    manager.start()
     assert pin_of(manager) != pin and session.bare().send().status == 401
     assert Session(manager).headed(said).answer().status == 409
     assert len(manager.fees()) == 1
