@@ -11,7 +11,7 @@ import msgspec
 
 from tollhouse.manifest.model import Manifest, Tool
 from tollhouse.manifest.patterns import Patterns, endpoint_pattern
-from tollhouse.manifest.routes import BadPath, key_readings, route_key
+from tollhouse.manifest.routes import RESERVED, BadPath, key_readings, route_key
 
 MAX_TARGET = 16 * 1024  # half of a request head
 
@@ -20,7 +20,6 @@ _KEPT_IN_PATHS = "%/:@!$&'()*+,;=[]{}"
 # Some router or other takes each of these for structure, even when it arrives percent-encoded.
 _STRUCTURE = re.compile(r"[/\\;]|%[0-9A-Fa-f]{2}|\A[.\s]*\Z")
 _METHOD_OVERRIDES = ("_method", ".method")
-_RESERVED = "/__privasys/"
 _MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
@@ -43,7 +42,7 @@ def callable_tools(manifest: Manifest) -> list[Tool]:
         if tool.endpoint
         and tool.role != "config"
         and tool.method not in ("HEAD", "OPTIONS")
-        and not route_key(tool.endpoint).startswith(_RESERVED)
+        and not route_key(tool.endpoint).startswith(RESERVED)
         and not configures(tool)
     ]
 
@@ -61,18 +60,21 @@ class Invoker:
 
     def request(self, tool: Tool, arguments: bytes) -> tuple[str, str, bytes]:
         """The method, target and body for a JSON object of arguments. Raises BadArguments."""
+        if not tool.endpoint:
+            raise BadArguments(f"the tool {tool.name} has no endpoint")
         method, path = tool.method or "POST", self._paths[tool.endpoint]
-        if method != "GET" and "{" not in path:
+        bodiless = method in ("GET", "HEAD")
+        if not bodiless and "{" not in path:
             return method, path, arguments
         members = _MEMBERS.decode(arguments)
         names = _PLACEHOLDER.findall(tool.endpoint)
         if names:
             path = self._filled(tool, members)
-        if method == "GET":
+        if bodiless:
             path += _query({name: value for name, value in members.items() if name not in names})
         if len(path) > MAX_TARGET:
             raise BadArguments(f"the arguments make a URL longer than {MAX_TARGET} characters")
-        return method, path, b"" if method == "GET" else arguments
+        return method, path, b"" if bodiless else arguments
 
     def _filled(self, tool: Tool, members: Mapping[str, msgspec.Raw]) -> str:
         filled = _PLACEHOLDER.sub(lambda found: _segment(found[1], members), tool.endpoint)
@@ -82,7 +84,7 @@ class Invoker:
             reached = {p for reading in key_readings(key) for p in self._routes.reached_by(reading)}
         except BadPath as error:
             raise BadArguments(f"the arguments make no valid path: {error}") from None
-        if reached - {endpoint_pattern(tool.endpoint)} or key.startswith(_RESERVED):
+        if reached - {endpoint_pattern(tool.endpoint)} or key.startswith(RESERVED):
             raise BadArguments(f"the arguments lead to another route than {tool.endpoint}")
         return path
 

@@ -11,6 +11,8 @@ from urllib.parse import unquote
 
 Segments = tuple[str, ...]
 
+RESERVED = "/__privasys/"  # keys under it are the manager's, and reach no app
+
 # These bound the work that one odd path can cause. Plain paths have no such limits.
 MAX_READINGS = 32
 MAX_SEGMENTS = 256

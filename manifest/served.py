@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
@@ -10,6 +10,7 @@ import msgspec
 from tollhouse.manifest.document import read_document
 from tollhouse.manifest.errors import ManifestError, quoted
 from tollhouse.manifest.fields import Fields, parse_json
+from tollhouse.manifest.invocation import Invoker
 from tollhouse.manifest.model import Configure, Manifest, Price, Tool
 
 VERSION = 1
@@ -25,6 +26,10 @@ class Served:
     command: tuple[str, ...]
     volumes: tuple[str, ...]
     document: Mapping[str, Any]
+    invoker: Invoker = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "invoker", Invoker(self.manifest))
 
 
 def serve_manifest(

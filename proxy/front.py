@@ -5,7 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 from urllib.parse import parse_qsl
 
-from tollhouse.manifest.routes import BadPath, route_key
+from tollhouse.manifest.routes import RESERVED, BadPath, route_key
 from tollhouse.proxy import attest, cors
 from tollhouse.proxy.apps import App
 from tollhouse.proxy.callers import authenticate
@@ -36,7 +36,6 @@ from tollhouse.proxy.wasm.backend import WasmBackend
 if TYPE_CHECKING:
     from tollhouse.proxy.hub import Services
 
-RESERVED = "/__privasys/"
 _RECEIPTS = RESERVED + "receipts/"
 _EVIDENCE = {RESERVED + "attest": attest.attest, RESERVED + "collateral": attest.collateral}
 

@@ -22,20 +22,25 @@ def read_json(text: bytes) -> Any:
     except RecursionError:  # brackets that never close
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep") from None
     # Decoding keeps one member of each name, and each that it drops takes a colon with it.
-    if _colons(text) != msgspec.json.encode(document).count(b":"):
+    if _colons(text) != _count(msgspec.json.encode(document), b":"):
         raise ValueError("an object has the same key twice")
     return document
 
 
+def _count(text: bytes, byte: bytes) -> int:
+    """On long strings this is several times faster than `count`, which does not use memchr."""
+    return len(text) - len(text.replace(byte, b""))
+
+
 def _colons(text: bytes) -> int:
-    if b"\\u003" not in text:
-        return text.count(b":")
+    if text.find(b"\\") < 0 or text.find(b"\\u003") < 0:
+        return _count(text, b":")
     text = text.replace(b"\\\\", b"")
     return text.count(b":") + text.count(b"\\u003a") + text.count(b"\\u003A")
 
 
 def _is_too_deep(text: bytes) -> bool:
-    if text.count(b"{") + text.count(b"[") <= MAX_DEPTH:
+    if _count(text, b"{") + _count(text, b"[") <= MAX_DEPTH:
         return False
     unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     outside_strings = unescaped.translate(_AS_BRACKETS, _NOT_STRUCTURE).split(b'"')[::2]

@@ -249,6 +249,7 @@ async def test_the_blocking_client_works_inside_an_event_loop(client):
         lambda c: c.call("absent"),
         lambda c: c.call("item"),
         lambda c: c.call("item", {"id": ".."}),
+        lambda c: c.call("item", {"id": "../browse"}),
         lambda c: Client("http://localhost"),
         lambda c: Client("https://localhost:99999"),
         lambda c: Client("https://localhost/browse"),

@@ -12,7 +12,7 @@ from mcp import Client, StdioServerParameters
 from tests.support.manager import eventually, tool
 from tests.support.mcp import ERAS, message, refusal, tool_call
 
-TOOLS = [tool("browse", 5000), tool("dear", 9000), tool("free")]
+TOOLS = [tool("browse", 5000), tool("dear", 9000), tool("free"), tool("pair", 1, "/{a}/{b}")]
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +58,7 @@ async def test_the_sdk_pays_within_limits_that_it_cannot_move(manager, mode):
     server = StdioServerParameters(command=sys.executable, args=options)
     async with Client(server, mode=mode) as client:
         listed = (await client.list_tools()).tools
-        assert [each.name for each in listed] == ["browse", "dear", "free"]
+        assert [each.name for each in listed] == ["browse", "dear", "free", "pair"]
         assert "5000 credits" in listed[0].description
 
         approval = {"tollhouse/billing-approved": "9000 credits"}

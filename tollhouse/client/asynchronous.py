@@ -35,7 +35,7 @@ from tollhouse.client.trust import File, collateral_source, read_trust
 from tollhouse.client.wire import WIRE_ERRORS, describe
 from tollhouse.client.witness import Witness
 from tollhouse.manifest.model import Tool
-from tollhouse.manifest.routes import BadPath, route_key
+from tollhouse.manifest.routes import RESERVED, BadPath, route_key
 from tollhouse.manifest.served import Served
 
 Token = str | Callable[[], str | Awaitable[str]]
@@ -122,7 +122,11 @@ class AsyncClient:
 
     async def tools(self) -> tuple[Tool, ...]:
         """The attested price list."""
-        return (await self.attest()).tools
+        served = await self._price_list()
+        return served.manifest.tools if served else ()
+
+    async def _price_list(self) -> Served | None:
+        return (await self.attest()).served
 
     async def session_key(self) -> str | None:
         """The value for a sealed client to pin, or None if the manager signs none."""
@@ -138,14 +142,8 @@ class AsyncClient:
         **options: Unpack[CallOptions],
     ) -> Response:
         """Calls a tool of the attested list by its name."""
-        tools = await self.tools()
-        if (found := next((each for each in tools if each.name == tool), None)) is None:
-            names = ", ".join(each.name for each in tools[:20]) or "none"
-            raise BadRequest(f"{self._origin} has no tool {tool!r}; it has {names}")
-        method, path, params, json = tool_request(found, arguments or {})
-        return await self.request(
-            method, path, params=params, json=json, max_bytes=max_bytes, **options
-        )
+        method, target, json = tool_request(await self._price_list(), tool, arguments or {})
+        return await self.request(method, target, json=json, max_bytes=max_bytes, **options)
 
     async def request(
         self,
@@ -333,7 +331,9 @@ def priced_offer(served: Served | None, message: Message, attestation: Attestati
     if served is None or message.method in ("HEAD", "OPTIONS"):
         return None
     try:
-        tool = served.manifest.route(route_key(message.path)).priced
+        key = route_key(message.path)
+        # The manager's own paths never reach an app, though a priced /{a}/{b} would match them.
+        tool = None if key.startswith(RESERVED) else served.manifest.route(key).priced
     except BadPath as error:
         raise BadRequest(str(error)) from None
     return Offer(tool, tool.price.credits, attestation) if tool and tool.price else None

@@ -10,7 +10,7 @@ from urllib.parse import quote, urlencode, urlsplit
 import msgspec
 
 from tollhouse.client.errors import BadRequest
-from tollhouse.manifest.model import Tool
+from tollhouse.manifest.served import Served
 from tollhouse.proxy.headers import is_well_formed
 
 Body = bytes | str | Iterable[bytes] | AsyncIterable[bytes]
@@ -33,7 +33,6 @@ _OURS = frozenset(
 _METHOD = re.compile(r"[A-Z][A-Z-]*")
 _HOST = re.compile(r"[a-z0-9_.:-]+")
 _KEPT_IN_TARGETS = "%/?:@!$&'()*+,;=[]"
-_PLACEHOLDER = re.compile(r"\{([^{}/]+)\}")
 _USUALLY_BODILESS = ("GET", "HEAD", "OPTIONS", "DELETE")
 
 
@@ -126,26 +125,18 @@ class Message:
         return self.target.partition("?")[0]
 
 
-def tool_request(tool: Tool, arguments: Params) -> tuple[str, str, Params | None, object]:
-    """The method, path, query and JSON body that call a tool."""
-    if not tool.endpoint:
-        raise BadRequest(f"the tool {tool.name} has no endpoint")
-
-    def segment(placeholder: re.Match[str]) -> str:
-        value = str(arguments.get(placeholder[1], ""))
-        if not value.strip("."):  # ".." would lead to another tool's route
-            raise BadRequest(f'the tool {tool.name} needs the argument "{placeholder[1]}"')
-        return quote(value, safe="")
-
-    method, path = tool.method or "POST", _PLACEHOLDER.sub(segment, tool.endpoint)
-    if method not in ("GET", "HEAD"):
-        return method, path, None, arguments
-    query = {
-        name: value if isinstance(value, str) else _encoded(value)
-        for name, value in arguments.items()
-        if f"{{{name}}}" not in tool.endpoint
-    }
-    return method, path, query, msgspec.UNSET
+def tool_request(served: Served | None, name: str, arguments: Params) -> tuple[str, str, object]:
+    """The method, target and JSON body that call a tool."""
+    tools = served.manifest.tools if served else ()
+    tool = next((each for each in tools if each.name == name), None)
+    if served is None or tool is None:
+        names = ", ".join(each.name for each in tools[:20]) or "none"
+        raise BadRequest(f"the app has no tool {name!r}; it has {names}")
+    try:
+        method, target, body = served.invoker.request(tool, _encoded(arguments))
+    except ValueError as error:
+        raise BadRequest(str(error)) from None
+    return method, target, msgspec.Raw(body) if body else msgspec.UNSET
 
 
 def _sendable(body: Body) -> bytes | Iterable[bytes] | AsyncIterable[bytes]:

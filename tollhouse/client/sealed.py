@@ -29,7 +29,6 @@ from tollhouse.client.responses import AsyncStream, Outcome
 from tollhouse.client.sealed_wire import Gateway, SealedAnswer, Unproven
 from tollhouse.client.trust import File
 from tollhouse.client.wire import WIRE_ERRORS, describe
-from tollhouse.manifest.model import Tool
 from tollhouse.manifest.served import Served
 
 # The key was attested elsewhere, so offers and answers carry None in place of an attestation.
@@ -79,9 +78,6 @@ class AsyncSealedClient(AsyncClient):
 
     async def session_key(self) -> str:
         return b64u(self._pin)
-
-    async def tools(self) -> tuple[Tool, ...]:
-        return (await self._price_list()).manifest.tools
 
     async def open(self, method: str, path: str, **options: Unpack[RequestOptions]) -> AsyncStream:
         message = self._message(method, path, options)

@@ -14,8 +14,8 @@ from tollhouse.client.attesting import Attestation
 from tollhouse.client.consent import Budget, Consent, Offer
 from tollhouse.client.errors import BadRequest, OutcomeUnknown
 from tollhouse.client.responses import AsyncStream
-from tollhouse.manifest.invocation import Invoker, callable_tools
-from tollhouse.manifest.model import Manifest, Tool
+from tollhouse.manifest.invocation import callable_tools
+from tollhouse.manifest.model import Tool
 from tollhouse.manifest.money import MAX_CREDITS, pounds
 from tollhouse.proxy.mcp.catalogue import object_schema
 from tollhouse.proxy.mcp.strict_json import read_json
@@ -51,7 +51,7 @@ class Session:
             "attestation": attestation.document(),
             "app": attestation.served.name if attestation.served else "Management API",
             "edition": _edition(attestation),
-            "tools": [_describe(tool) for tool in callable_tools(_manifest(attestation))],
+            "tools": [_describe(tool) for tool in _tools(attestation)],
         }
 
     async def call(self, order: Order, emit: Callable[[Event], Awaitable[None]]) -> None:
@@ -72,15 +72,14 @@ class Session:
 
     async def _open(self, order: Order) -> AsyncStream:
         attestation = await self._client.attest()
-        manifest = _manifest(attestation)
-        tools = callable_tools(manifest)
-        if order.edition != _edition(attestation) or not 0 <= order.tool < len(tools):
+        served, tools = attestation.served, _tools(attestation)
+        if not (served and order.edition == _edition(attestation) and 0 <= order.tool < len(tools)):
             raise BadRequest("the app has been replaced since this page showed it")
         arguments = order.arguments.encode()
         try:
             if not isinstance(read_json(arguments), dict):
                 raise ValueError("they must be a JSON object")
-            method, target, body = Invoker(manifest).request(tools[order.tool], arguments)
+            method, target, body = served.invoker.request(tools[order.tool], arguments)
         except ValueError as error:
             raise BadRequest(f"the arguments cannot be sent: {error}") from None
 
@@ -106,8 +105,8 @@ class Session:
         }
 
 
-def _manifest(attestation: Attestation) -> Manifest:
-    return attestation.served.manifest if attestation.served else Manifest()
+def _tools(attestation: Attestation) -> list[Tool]:
+    return callable_tools(attestation.served.manifest) if attestation.served else []
 
 
 def _edition(attestation: Attestation) -> str:
