@@ -14,8 +14,11 @@ _TLS_HANDSHAKE = b"\x16"
 class _RegistryHandler(BaseHTTPRequestHandler):
     def handle(self):
         with contextlib.suppress(OSError):
-            # The engine tries TLS first, even on loopback.
-            if self.connection.recv(1, socket.MSG_PEEK) != _TLS_HANDSHAKE:
+            # The engine tries TLS first, and falls back if the answer is plain HTTP.
+            if self.connection.recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE:
+                self.connection.recv(65536)
+                self.wfile.write(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+            else:
                 super().handle()
 
     def do_GET(self):
