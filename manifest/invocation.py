@@ -15,6 +15,7 @@ from tollhouse.manifest.routes import RESERVED, BadPath, key_readings, route_key
 
 MAX_TARGET = 16 * 1024  # half of a request head
 
+_LONGEST_ESCAPE = len(r"\u0041")
 _PLACEHOLDER = re.compile(r"\{([^{}/]+)\}")
 _KEPT_IN_PATHS = "%/:@!$&'()*+,;=[]{}"
 # Some router or other takes each of these for structure, even when it arrives percent-encoded.
@@ -66,14 +67,15 @@ class Invoker:
         bodiless = method in ("GET", "HEAD")
         if not bodiless and "{" not in path:
             return method, path, arguments
+        if bodiless:
+            _check_length(len(arguments) // _LONGEST_ESCAPE)
         members = _MEMBERS.decode(arguments)
         names = _PLACEHOLDER.findall(tool.endpoint)
         if names:
             path = self._filled(tool, members)
         if bodiless:
             path += _query({name: value for name, value in members.items() if name not in names})
-        if len(path) > MAX_TARGET:
-            raise BadArguments(f"the arguments make a URL longer than {MAX_TARGET} characters")
+        _check_length(len(path))
         return method, path, b"" if bodiless else arguments
 
     def _filled(self, tool: Tool, members: Mapping[str, msgspec.Raw]) -> str:
@@ -89,11 +91,17 @@ class Invoker:
         return path
 
 
+def _check_length(characters: int) -> None:
+    if characters > MAX_TARGET:
+        raise BadArguments(f"the arguments make a URL longer than {MAX_TARGET} characters")
+
+
 def _segment(name: str, members: Mapping[str, msgspec.Raw]) -> str:
     written = bytes(members.get(name, b"null"))
     if written.startswith((b"null", b"{", b"[")):
         raise BadArguments(f'the argument "{name}" is needed, as a string or a number')
     text = _text(written)
+    _check_length(len(text))
     if _STRUCTURE.search(text):
         raise BadArguments(
             f'the argument "{name}" becomes one segment of a path, so it cannot be blank or only'

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 MAX_DEPTH = 64  # clients' parsers give up somewhere above 100
+MAX_CONTAINERS = 50_000  # each costs far more time and memory than its two bytes
 
 _AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
@@ -15,12 +16,9 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 def read_json(text: bytes) -> Any:
     """Raises ValueError, with the reason."""
-    if _is_too_deep(text):
-        raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
-    try:
-        document = msgspec.json.decode(text)
-    except RecursionError:  # brackets that never close
-        raise ValueError(f"it is nested more than {MAX_DEPTH} deep") from None
+    if _count(text, b"{") + _count(text, b"[") > MAX_DEPTH:
+        _check_nesting(text)
+    document = msgspec.json.decode(text)
     # Decoding keeps one member of each name, and each that it drops takes a colon with it.
     if _colons(text) != _count(msgspec.json.encode(document), b":"):
         raise ValueError("an object has the same key twice")
@@ -39,12 +37,14 @@ def _colons(text: bytes) -> int:
     return text.count(b":") + text.count(b"\\u003a") + text.count(b"\\u003A")
 
 
-def _is_too_deep(text: bytes) -> bool:
-    if _count(text, b"{") + _count(text, b"[") <= MAX_DEPTH:
-        return False
+def _check_nesting(text: bytes) -> None:
     unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-    outside_strings = unescaped.translate(_AS_BRACKETS, _NOT_STRUCTURE).split(b'"')[::2]
-    brackets = b"".join(outside_strings)
+    # Two quotes in a row have nothing between them that matters, whichever way they face.
+    skeleton = unescaped.translate(_AS_BRACKETS, _NOT_STRUCTURE).replace(b'""', b"")
+    brackets = b"".join(skeleton.split(b'"')[::2])
+    if len(brackets) > 2 * MAX_CONTAINERS:
+        raise ValueError(f"it has more than {MAX_CONTAINERS} objects and arrays")
     for _ in range(MAX_DEPTH):
         brackets = brackets.replace(b"[]", b"")  # the innermost level
-    return b"[]" in brackets
+    if brackets:
+        raise ValueError(f"its brackets do not match, or are nested more than {MAX_DEPTH} deep")

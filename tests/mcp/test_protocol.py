@@ -5,6 +5,7 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from mcp.types import ListToolsResult
 
 from tests.support.manager import MANIFEST
 from tests.support.mcp import (
@@ -17,7 +18,11 @@ from tests.support.mcp import (
     routing,
     tool_call,
 )
-from tollhouse.proxy.mcp.strict_json import MAX_DEPTH, read_json
+from tests.support.shared import shared_data
+from tollhouse.manifest.document import read_document
+from tollhouse.proxy.mcp.catalogue import Catalogue
+from tollhouse.proxy.mcp.messages import read_message
+from tollhouse.proxy.mcp.strict_json import MAX_CONTAINERS, MAX_DEPTH, read_json
 
 CALL = json.dumps(tool_call(arguments={"a": 1}, meta=APPROVED)).encode()
 
@@ -153,6 +158,23 @@ def test_a_gateway_that_terminated_tls_gets_nothing_unsealed(manager):
 def test_the_size_of_a_message_is_limited(manager):
     assert post(manager, tool_call("free", {"a": "x" * 99_000})).status == 200
     assert post(manager, tool_call("free", {"a": "x" * 100_000})).status == 413
+
+
+def test_the_number_of_containers_is_limited_but_not_brackets_in_text():
+    most = [[]] * (MAX_CONTAINERS - 1) + ["[" * 3 * MAX_CONTAINERS]
+    assert read_json(json.dumps(most).encode()) == most
+    with pytest.raises(ValueError, match="objects and arrays"):
+        read_json(json.dumps([most]).encode())
+
+
+@pytest.mark.parametrize("name", ["confidential-ai", "drive", "identity-verifier", "lightpanda"])
+def test_published_manifests_keep_their_names_and_schemas(name):
+    manifest = read_document(json.loads(shared_data(f"manifests/{name}.json").read_text()))
+    request = read_message(json.dumps(message("tools/list")).encode())
+    answer = json.loads(request.answer(Catalogue(manifest, name, "").answer(request)))
+    listed = ListToolsResult.model_validate(answer["result"]).tools
+    declared = {tool.name: tool.input_schema or {"type": "object"} for tool in manifest.tools}
+    assert listed and all(tool.input_schema == declared[tool.name] for tool in listed)
 
 
 _STRINGS = st.lists(

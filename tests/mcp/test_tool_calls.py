@@ -127,6 +127,7 @@ STEERING += ["a\\b", "export;a", "%65xport", "a\n", None, [], {}, "x" * 20_000]
         ("pair", {"left": "__privasys", "right": "receipts"}),
         ("item", {"id": "a", "_method": "PUT"}),
         ("search", {"q": "x" * 20_000}),
+        ("search", {"q": "x" * 200_000}),
     ],
     ids=lambda value: str(value)[:30],
 )

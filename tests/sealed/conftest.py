@@ -1,18 +1,16 @@
 """The two sealed clients, behind one interface, so that each meets the same gateway."""
 
-import shutil
 import subprocess
 import sys
 from dataclasses import dataclass, field
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 import tollhouse
 from tests.sealed.gateway import Gateway
 from tests.sealed.peer import pin_of
+from tests.support.browser import chromium
 from tests.support.scripted_app import ScriptedApp
-from tests.support.shared import unavailable
 
 
 @dataclass
@@ -96,8 +94,6 @@ class BrowserCaller:
 @pytest.fixture(scope="module")
 def page():
     """A page of an origin of its own, with the module that the command prints as `sealed`."""
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        unavailable("chromium is not on PATH")
     command = [sys.executable, "-m", "tollhouse", "browser-client"]
     module = subprocess.run(command, capture_output=True, check=True).stdout
     files = {"/sealed.js": (module, b"text/javascript")}
@@ -108,8 +104,7 @@ def page():
 
     site = ScriptedApp()
     site.script = serve
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium)
+    with chromium() as browser:
         page = browser.new_page(ignore_https_errors=True)  # the gateway's CA is the test's own
         page.goto(site.url)
         page.evaluate("async () => { window.sealed = await import('/sealed.js') }")

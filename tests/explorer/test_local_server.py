@@ -1,0 +1,108 @@
+"""Who may use the Explorer's token, and for what."""
+
+import http.client
+import json
+import subprocess
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+
+from tests.support.manager import eventually
+
+
+@pytest.fixture(scope="module")
+def link(explore, module_manager):
+    return urlsplit(explore(module_manager, "--budget", "7000"))
+
+
+def send(link, method, path, document=None, headers=None):
+    given = {"Authorization": f"Bearer {link.fragment}"} | (headers or {})
+    connection = http.client.HTTPConnection(link.netloc, timeout=30)
+    body = document and json.dumps(document)
+    connection.request(method, path, body, {k: v for k, v in given.items() if v is not None})
+    with connection.getresponse() as response:
+        return response, response.read()
+
+
+def order(link, **changes):
+    edition = json.loads(send(link, "GET", "/api/state")[1])["edition"]
+    return {"edition": edition, "tool": 0, "arguments": "{}", "approved": 5000} | changes
+
+
+def last_event(link, **changes):
+    return json.loads(send(link, "POST", "/api/call", order(link, **changes))[1].splitlines()[-1])
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Authorization": None},
+        {"Authorization": "Bearer guess"},
+        {"Authorization": "Bearer \xe9"},
+        {"Host": "other.example"},
+        {"Origin": "https://other.example"},
+        {"Origin": "http://127.0.0.1:1"},
+        {"Origin": "null"},
+    ],
+    ids=str,
+)
+def test_only_its_own_page_is_answered(manager, link, headers):
+    assert send(link, "GET", "/api/state", headers=headers)[0].status == 403
+    assert send(link, "POST", "/api/call", order(link), headers)[0].status == 403
+    assert not manager.app.requests
+
+
+def test_it_listens_on_loopback_and_gives_away_no_secret(manager, link):
+    port = f":{link.port:04X}"
+    rows = [row.split() for row in Path("/proc/net/tcp").read_text().splitlines()]
+    assert {row[1] for row in rows if row[1].endswith(port)} == {f"0100007F{port}"}
+    page, html = send(link, "GET", "/", headers={"Authorization": None})
+    assert "default-src 'none'" in page.headers["Content-Security-Policy"]
+    assert page.status == 200 and link.fragment.encode() not in html
+    assert (manager.folder / "token").read_bytes() not in send(link, "GET", "/api/state")[1]
+    for path in ("/server.py", "/..%2Fcli.py", "/../cli.py"):
+        assert send(link, "GET", path)[0].status == 404
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"approved": 0}, "declined"),
+        ({"approved": 5001}, "declined"),
+        ({"edition": "older"}, "replaced"),
+        ({"tool": -1}, "replaced"),
+        ({"arguments": "[]"}, "JSON object"),
+        ({"arguments": '{"a":1,"a":2}'}, "same key twice"),
+        ({"key": "a\r\nX: y"}, "HTTP does not allow"),
+    ],
+    ids=str,
+)
+def test_a_call_is_sent_only_on_the_terms_that_were_shown(manager, link, changes, reason):
+    event = last_event(link, **changes)
+    assert reason in event["error"] and event["totals"]["reserved"]["credits"] == 0
+    assert not manager.app.requests
+
+
+def test_the_budget_holds(manager, link):
+    assert last_event(link)["totals"]["remaining"] == {"credits": 2000, "pounds": "£0.002"}
+    assert "only 2000 left" in last_event(link)["error"]
+    assert len(manager.fees()) == 1
+
+
+def test_the_browser_is_not_handed_the_secret_on_its_command_line(manager, explore, tmp_path):
+    browser, seen = tmp_path / "browser", tmp_path / "seen"
+    browser.write_text(f'#!/bin/sh\necho "$1" > {seen}.new && mv {seen}.new {seen}\n')
+    browser.chmod(0o755)
+    url = explore(manager, "--open", BROWSER=str(browser))
+    eventually(seen.exists)
+    assert urlsplit(url).fragment not in seen.read_text()
+    page = Path(urlsplit(seen.read_text().strip()).path)
+    assert url in page.read_text() and page.parent.stat().st_mode & 0o077 == 0
+
+
+def test_it_says_why_it_cannot_start(manager, link, explore_command):
+    taken = ["--allow-simulated", "--port", str(link.port)]
+    for options, reason in [([], "simulated"), (taken, "cannot listen on port")]:
+        done = subprocess.run(explore_command(manager, *options), capture_output=True, text=True)
+        assert done.returncode == 1 and reason in done.stderr and "Traceback" not in done.stderr
