@@ -7,6 +7,7 @@ import threading
 import pytest
 from cryptography import x509
 
+from tests.proxy.test_access import wallet
 from tests.support.manager import encode_request, eventually, tool
 from tests.support.mcp import APPROVED, PATH, bearer, post, refusal, result_of, tool_call
 from tollhouse.attestation.receipts import read_receipt, request_hasher, response_hasher
@@ -243,6 +244,17 @@ def test_a_receipt_names_the_arguments_and_the_text(manager):
     response.update(b"one two")
     assert (receipt.request_hash, receipt.response_hash) == (request.digest(), response.digest())
     assert (receipt.call_id, receipt.credits) == (meta["tollhouse/call-id"], 5000)
+
+
+def test_a_wallet_proof_must_name_the_tool(deploy):
+    manifest = {"tools": [tool("browse", 5000, price={"free_for": ["wallet"]})]}
+    manager = deploy(start=False, manifest=manifest)
+    manager.config["auth"]["wallet_provider"] = f"{manager.issuer.url}/wallet-provider/jwks"
+    manager.start()
+    assert not result_of(manager, meta={}, headers=wallet(manager))["isError"]
+    unspecific = wallet(manager, proved={"htu": PATH})
+    assert refusal(result_of(manager, meta={}, headers=unspecific)) == "approval_required"
+    assert manager.fees() == []
 
 
 def test_the_state_of_the_app_and_the_payer_applies(deploy):
