@@ -3,16 +3,17 @@
 import contextlib
 import json
 import os
+import signal
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from wasmtime import Store
 from wasmtime.component import Component, Linker
 
-from bench.rig import FRONT_CORE, MIB, Door, Rig, Run, cpu_seconds, median, print_table
+from bench.rig import FRONT_CORE, MIB, Door, Rig, Run, cpu_seconds, family, median, print_table
 from tests.support.components import ECHO, SPIN, component, price, wasm_entry
-from tests.support.manager import Manager, encode_request
+from tests.support.manager import Manager, encode_request, eventually
 from tollhouse.proxy.runtimes.wasm import DEFAULT_CONCURRENCY, DEFAULT_FUEL
 from tollhouse.proxy.wasm.engine import new_engine
 
@@ -58,14 +59,25 @@ def bulk_row(
 
 
 @contextlib.contextmanager
-def spinning(manager: Manager) -> Iterator[None]:
+def spinning(manager: Manager) -> Iterator[list[int]]:
     """Keeps each of an app's runners in an endless loop, on the front door's own core."""
     with contextlib.ExitStack() as stack:
         for _ in range(DEFAULT_CONCURRENCY):
             sock = stack.enter_context(manager.connect("runaway.test"))
             sock.sendall(encode_request("POST", "/rpc/runaway/spin", host="runaway.test"))
-        time.sleep(2)
-        yield
+        eventually(lambda: len(family(manager.process.pid)) > DEFAULT_CONCURRENCY)
+        time.sleep(3)
+        yield family(manager.process.pid)[1:]
+
+
+def rate_beside(runners: list[int], measure: Callable[[], Run]) -> float:
+    """Takes turns with the runners stopped and running, so that other load touches both alike."""
+    rates: dict[int, list[float]] = {signal.SIGSTOP: [], signal.SIGCONT: []}
+    for order in [*rates] * ROUNDS:
+        for runner in runners:
+            os.kill(runner, order)
+        rates[order].append(measure().rate)
+    return statistics.median(rates[signal.SIGCONT]) / statistics.median(rates[signal.SIGSTOP])
 
 
 def main() -> None:
@@ -108,20 +120,14 @@ def main() -> None:
             ],
         )
 
-        with spinning(proxy):
-            beside = [(proxied(), priced()) for _ in range(ROUNDS)]
-        print_table(
-            [
-                f"Beside {DEFAULT_CONCURRENCY} spinning guests on one core",
-                "Calls/s",
-                "Against alone",
-            ],
-            [
-                [name, f"{run.rate:,.0f}", f"{run.rate / alone.rate:.2f}"]
-                for column, (name, alone) in enumerate([("Proxied", free), ("Wasm", paid)])
-                for run in [median([each[column] for each in beside])]
-            ],
-        )
+        with spinning(proxy) as runners:
+            print_table(
+                [f"Beside {len(runners)} spinning guests on its core", "Calls/s, against alone"],
+                [
+                    [name, f"{rate_beside(runners, measure):.2f}"]
+                    for name, measure in [("Proxied", proxied), ("Wasm", priced)]
+                ],
+            )
         if ratio > 2:
             raise SystemExit("a priced Wasm call costs more than twice its parts")
 
