@@ -129,7 +129,7 @@ def context_of(method: str, target: str, session_id: str) -> bytes:
 def _cbor_head(major: int, value: int) -> bytes:
     if value < 24:
         return (major | value).to_bytes(1)
-    power = 0 if value < 1 << 8 else 1 if value < 1 << 16 else 2 if value < 1 << 32 else 3
+    power = ((value.bit_length() - 1) // 8).bit_length()  # of two: its width in bytes
     return (major | 24 + power).to_bytes(1) + value.to_bytes(1 << power)
 
 

@@ -8,7 +8,6 @@ import re
 
 import msgspec
 
-from tollhouse.attestation.encoding import from_b64u
 from tollhouse.attestation.sealed import (
     ID_BYTES,
     MARKER,
@@ -28,6 +27,7 @@ from tollhouse.proxy.mcp.wasm_routes import is_tools_route
 from tollhouse.proxy.wasm.backend import WasmTarget
 
 _HEAD = msgspec.json.Decoder(RequestHead)
+_ID = re.compile(r"[A-Za-z0-9_-]{21}[AQgw]")  # each id has this one spelling
 _PLAIN_HOST = re.compile(rb"[\w.-]+(:\d{1,5})?")
 # These describe the envelope. An answer with no head could not say how it was encoded.
 _OF_THE_ENVELOPE = frozenset(
@@ -52,18 +52,18 @@ def without_marker(target: str) -> str | None:
     return None
 
 
-def read_head(plaintext: bytes) -> tuple[bytes, RequestHead, bytes]:
-    """The request's id, its head and its body."""
+def read_head(plaintext: bytes) -> tuple[RequestHead, bytes]:
+    """The head and the body."""
     try:
         text, body = split_head(plaintext)
         if len(text) > MAX_HEAD_BYTES:
             raise SealError(f"it exceeds {MAX_HEAD_BYTES} bytes")
         head = _HEAD.decode(text)
-        if len(request_id := from_b64u(head.id)) != ID_BYTES:
-            raise SealError(f"its id must be {ID_BYTES} bytes")
+        if not _ID.fullmatch(head.id):
+            raise SealError(f"its id must be {ID_BYTES} bytes, in base64url with no padding")
     except (SealError, ValueError, RecursionError) as error:
         raise _bad_head(error) from None
-    return request_id, head, body
+    return head, body
 
 
 def check_expiry(head: RequestHead, now: float) -> None:

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 from tollhouse.attestation.encoding import from_b64u
 from tollhouse.attestation.sealed import (
     BOOTSTRAP_PATH,
-    ID_BYTES,
     MAX_ENVELOPE_BYTES,
     SCHEME,
     SINGLE_TYPE,
@@ -131,11 +130,12 @@ class SealedDoor:
     def _with_head(
         self, app: App, outer: Request, target: str, plaintext: bytes, reply: SealedReply
     ) -> Request:
-        reply.request_id = bytes(ID_BYTES)  # for the refusal of a head whose id cannot be read
-        reply.request_id, head, body = contents.read_head(plaintext)
+        reply.request_id = ""  # for the refusal of a head that cannot be read
+        head, body = contents.read_head(plaintext)
+        reply.request_id = head.id
         contents.check_expiry(head, time.time())
         headers = contents.headers_of_head(head, self._limits.head_fields)
-        outer.peer.before_sale = partial(once_by_id, self._store, reply.request_id, head.exp)
+        outer.peer.before_sale = partial(once_by_id, self._store, head.id, head.exp)
         return contents.inner_request(outer, app, target, headers, body)
 
     def _without_head(

@@ -25,8 +25,8 @@ def _repeated(message: str) -> Refusal:
     return Refusal(409, "sealed_duplicate", message)
 
 
-async def once_by_id(store: FeeStore, request_id: bytes, exp: int, payer: str) -> None:
-    name = _name(b"sealed id", request_id, payer.encode())
+async def once_by_id(store: FeeStore, request_id: str, exp: int, payer: str) -> None:
+    name = _name(b"sealed id", request_id.encode(), payer.encode())
     if not await store.spend_id(name[:NAME_BYTES], exp + _SLACK_SECONDS):
         raise _repeated("a call with this id has already been received")
 

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from tollhouse.attestation.encoding import b64u
+from tollhouse.attestation.encoding import from_b64u
 from tollhouse.attestation.sealed import (
     DATA,
     END,
@@ -32,7 +32,7 @@ class SealedReply(ReplyFilter):
 
     def __init__(self, inner: Reply, channel: Channel, context: bytes) -> None:
         super().__init__(inner)
-        self.request_id: bytes | None = None  # set if the answer is to have a sealed head
+        self.request_id: str | None = None  # set if the answer is to have a sealed head
         self._channel = channel
         self._context = context
         self._frames = 0
@@ -50,7 +50,7 @@ class SealedReply(ReplyFilter):
         if self.request_id is None:
             outer += [header for header in headers if header[0].lower() in _HINTS]
         else:
-            head = ResponseHead(b64u(self.request_id), status, _by_name(headers))
+            head = ResponseHead(self.request_id, status, _by_name(headers))
         if more or len(body) > _PIECE_BYTES:
             first = self._frame(HEAD, msgspec.json.encode(head)) if head else b""
             outer += _STREAM, _UNBUFFERED
@@ -81,7 +81,7 @@ class SealedReply(ReplyFilter):
 
     def _frame(self, kind: int, payload: bytes) -> bytes:
         if self.request_id is not None:
-            payload = FRAME.pack(self.request_id, self._frames, kind) + payload
+            payload = FRAME.pack(from_b64u(self.request_id), self._frames, kind) + payload
             self._frames += 1
         envelope = self._channel.seal(payload, self._context)
         return LENGTH.pack(len(envelope)) + envelope
@@ -90,6 +90,6 @@ class SealedReply(ReplyFilter):
 def _by_name(headers: Headers) -> dict[str, str]:
     fields: dict[str, str] = {}
     for raw_name, raw_value in headers:
-        name, value = raw_name.lower().decode("latin-1"), raw_value.decode("latin-1")
+        name, value = raw_name.decode().lower(), raw_value.decode("latin-1")
         fields[name] = f"{fields[name]}, {value}" if name in fields else value
     return fields

@@ -103,6 +103,19 @@ def test_a_large_body(manager, connect):
     assert connect().fetch("POST", "/browse", text).text == text
 
 
+def test_python_says_why_it_cannot_begin(manager, gateway):
+    pin = pin_of(manager)
+    with pytest.raises(tollhouse.BadRequest, match="tollhouse attest"):
+        tollhouse.SealedClient(gateway.url, pin[:-2])
+    with pytest.raises(tollhouse.BadRequest, match="no PEM certificate"):
+        tollhouse.SealedClient(gateway.url, pin, ca=manager.config_path)
+    with (
+        tollhouse.SealedClient(gateway.url, pin) as client,
+        pytest.raises(tollhouse.ConnectionFailed, match=r"TLS failed: .*certificate"),
+    ):
+        client.call("free")
+
+
 def event_that_waits_for_another_call(manager):
     called = threading.Event()
 

@@ -66,7 +66,7 @@ def test_every_message_of_the_vectors():
 
 def test_the_request_head_of_the_vectors():
     vector = vectors("derived")["sealed_head"]["request"]
-    _, head, body = contents.read_head(unhex(vector["plaintext_hex"]))
+    head, body = contents.read_head(unhex(vector["plaintext_hex"]))
     contents.check_expiry(head, 1700000100)
     assert (msgspec.to_builtins(head), body.decode()) == (vector["head"], vector["body"])
     assert sealed.with_head(head, body).hex() == vector["plaintext_hex"]
@@ -82,7 +82,7 @@ async def test_the_answers_of_the_vectors():
         reply = SealedReply(recording, channel, vector["aad"].encode())
         headers = []
         if head := vector.get("head"):
-            reply.request_id = from_b64u(head["id"])
+            reply.request_id = head["id"]
             headers = [(name.encode(), value.encode()) for name, value in head["headers"].items()]
         await reply.send(200, headers, first, bool(rest))
         for piece in rest:

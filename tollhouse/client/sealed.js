@@ -7,7 +7,9 @@
 const SINGLE_TYPE = "application/privasys-sealed+cbor";
 const STREAM_TYPE = "application/privasys-sealed-stream+cbor";
 const MAX_ENVELOPE_BYTES = 16 * 1024 * 1024;
+const ENVELOPE_OVERHEAD_BYTES = 64;
 const MAX_HEAD_BYTES = 16 * 1024;
+const BLOB_FROM_BYTES = 64 * 1024; // Chromium uploads a large Blob much faster than an array
 const WINDOW = 64; // how far out of order the enclave accepts requests
 const LIFE_SECONDS = 300; // half of the most allowed, which leaves as much for skew either way
 const IDLE_SECONDS = 600; // well inside the manager's default: an expired session leaves doubt
@@ -141,7 +143,7 @@ export class SealedClient {
     return this.#spent;
   }
 
-  /** The price list. Only the pinned key's holder can seal it, and that key changes when it does. */
+  /** The price list. Only the pinned key's holder can seal it, and the two change together. */
   async tools() {
     this.#tools ??= this.#fetchTools().catch((error) => {
       this.#tools = undefined;
@@ -186,8 +188,8 @@ export class SealedClient {
     if (!credits) {
       // Only the enclave knows every spelling of a priced route, and its refusal names the price.
       response = await this.#send(request, 0);
-      const price = response.refusal !== "payer_required" && response.headers.get("x-billing-price");
-      credits = parseInt(price, 10);
+      const price = parseInt(response.headers.get("x-billing-price"), 10);
+      credits = response.refusal === "payer_required" ? 0 : price;
     }
     if (credits) response = await this.#pay(request, { tool, path: request.path, credits });
     if (response.status === 402 && response.refusal) {
@@ -269,7 +271,8 @@ export class SealedClient {
     headers["x-billing-approved"] = `${credits} credits`;
     const id = base64url(random(16));
     const head = utf8(JSON.stringify({ id, exp: Math.floor(now()) + LIFE_SECONDS, headers }));
-    if (head.length > MAX_HEAD_BYTES || head.length + request.body.length + 64 > MAX_ENVELOPE_BYTES) {
+    const size = head.length + request.body.length + ENVELOPE_OVERHEAD_BYTES;
+    if (head.length > MAX_HEAD_BYTES || size > MAX_ENVELOPE_BYTES) {
       throw new BadRequest("a sealed request may have 16 KiB of headers, and 16 MiB in all");
     }
     const plaintext = concat([bigEndian(head.length, 4), head, request.body]);
@@ -364,6 +367,7 @@ class Session {
     try {
       let body = await this.channel.seal(counter, plaintext, method, marked);
       if (method === "GET") [headers["x-privasys-sealed"], body] = [base64url(body), undefined];
+      else if (body.length > BLOB_FROM_BYTES) body = new Blob([body]);
       const outer = await fetch(this.origin + marked, { ...OUTER, method, headers, body, signal });
       const open = (envelope) => this.channel.open(envelope, method, marked);
       const response = await unseal(outer, open, id, idempotencyKey);
@@ -385,8 +389,9 @@ export class Channel {
     const theirs = await subtle.importKey("raw", fromBase64url(sessionKey), CURVE, false, []);
     const secret = await subtle.deriveBits({ name: "ECDH", public: theirs }, privateKey, 256);
     const input = await subtle.importKey("raw", secret, "HKDF", false, ["deriveBits"]);
+    const salt = fromBase64url(sessionId);
     const derive = async (info, length) => {
-      const how = { name: "HKDF", hash: "SHA-256", salt: fromBase64url(sessionId), info: utf8(info) };
+      const how = { name: "HKDF", hash: "SHA-256", salt, info: utf8(info) };
       return new Uint8Array(await subtle.deriveBits(how, input, 8 * length));
     };
     const raw = await derive("privasys-session/v1", 32);

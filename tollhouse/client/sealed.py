@@ -26,9 +26,9 @@ from tollhouse.client.consent import Consent, Hold
 from tollhouse.client.errors import BadRequest, ConnectionFailed, OutcomeUnknown, PaymentRefused
 from tollhouse.client.messages import Message, header_line
 from tollhouse.client.responses import AsyncStream, Outcome
-from tollhouse.client.sealed_wire import Gateway, SealedAnswer, Unproven
+from tollhouse.client.sealed_wire import Gateway, SealedAnswer, Unproven, explain
 from tollhouse.client.trust import File
-from tollhouse.client.wire import WIRE_ERRORS, describe
+from tollhouse.client.wire import WIRE_ERRORS
 from tollhouse.manifest.served import Served
 
 # The key was attested elsewhere, so offers and answers carry None in place of an attestation.
@@ -62,7 +62,10 @@ class AsyncSealedClient(AsyncClient):
         try:
             self._tls = ssl.create_default_context(cafile=settings.get("ca"))
         except OSError as error:
-            raise BadRequest(f"{settings.get('ca')}: {error.strerror}") from None
+            why = (
+                "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+            )
+            raise BadRequest(f"{settings.get('ca')}: {why}") from None
         self._settings = settings
         self._connected: Gateway | None = None
         self._closed = False
@@ -178,7 +181,7 @@ class AsyncSealedClient(AsyncClient):
                 hold.unknown()
             if not isinstance(error, (*WIRE_ERRORS, ConnectionFailed)):
                 raise
-            reason = f"no sealed answer from {self._origin}: {describe(error)}"
+            reason = f"no sealed answer from {self._origin}: {explain(error)}"
             raise OutcomeUnknown(reason, key) from error
         return answer
 

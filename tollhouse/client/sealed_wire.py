@@ -1,6 +1,7 @@
 """One sealed session through a gateway. Nothing that is not sealed is believed."""
 
 import asyncio
+import ssl
 import time
 from dataclasses import dataclass, field
 
@@ -33,6 +34,13 @@ class Unproven(ConnectionError):
     def __init__(self, reason: str, status: int = 0) -> None:
         super().__init__(reason)
         self.status = status  # of an unsealed answer, and so only the gateway's word
+
+
+def explain(error: BaseException) -> str:
+    cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
+    if isinstance(cause, ssl.SSLError):  # whose errno is not the system's
+        return f"TLS failed: {getattr(cause, 'verify_message', None) or cause.reason}"
+    return describe(cause)
 
 
 class _Opened(msgspec.Struct):
@@ -94,8 +102,7 @@ class Gateway:
             if not keys.usable:
                 raise Unproven("its session id is not safe to use")
         except (*WIRE_ERRORS, ValueError, RecursionError) as error:
-            cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
-            message = f"cannot open a sealed session with {self._base}: {describe(cause)}"
+            message = f"cannot open a sealed session with {self._base}: {explain(error)}"
             raise ConnectionFailed(message) from error
         if opened.enc_pub != b64u(self._pin):
             raise SessionKeyChanged(
