@@ -70,6 +70,8 @@ class Bundle(Struct, frozen=True, forbid_unknown_fields=True):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Only its owner may read the file, since it holds the request and the answer."""
         with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            if Path(path).is_file():  # one that existed has kept its mode
+                os.fchmod(file.fileno(), 0o600)
             file.write(self.to_json())
 
     def to_json(self) -> bytes:

@@ -1,6 +1,7 @@
 """What every certificate that we make has in common."""
 
 from datetime import datetime
+from typing import TypeVar
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -12,6 +13,23 @@ from cryptography.hazmat.primitives.asymmetric.types import (
 from cryptography.x509.oid import NameOID
 
 COMMON_NAME_LENGTH = 64  # RFC 5280, appendix A
+# All that reading a damaged certificate or CRL can raise.
+UNREADABLE = (
+    ValueError,
+    TypeError,
+    LookupError,
+    x509.DuplicateExtension,
+    x509.InvalidVersion,
+    x509.UnsupportedGeneralNameType,
+)
+
+Signed = TypeVar("Signed", x509.Certificate, x509.CertificateRevocationList)
+
+
+def parsed(item: Signed) -> Signed:
+    """The library parses these parts on first use. This makes damage raise UNREADABLE now."""
+    _ = item.issuer.rfc4514_string(), item.extensions
+    return item
 
 
 def new_key() -> ec.EllipticCurvePrivateKey:

@@ -20,6 +20,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from tollhouse.attestation import certificates, layouts
+from tollhouse.attestation.certificates import UNREADABLE, parsed
 from tollhouse.attestation.errors import CollateralError
 from tollhouse.attestation.files import MOST_BYTES, read_bytes
 
@@ -53,9 +54,9 @@ class SnpCollateral(msgspec.Struct, frozen=True):
         try:
             return (
                 x509.load_pem_x509_certificates(text) if text else [],
-                [x509.load_der_x509_crl(bytes.fromhex(crl)) for crl in self.crls],
+                [parsed(x509.load_der_x509_crl(bytes.fromhex(crl))) for crl in self.crls],
             )
-        except (ValueError, x509.InvalidVersion) as error:
+        except UNREADABLE as error:
             raise CollateralError("the SEV-SNP collateral is damaged") from error
 
 

@@ -9,7 +9,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 from cryptography.utils import CryptographyDeprecationWarning
 
-from tollhouse.attestation.certificates import raw_extensions
+from tollhouse.attestation.certificates import UNREADABLE, parsed, raw_extensions
 from tollhouse.attestation.errors import EvidenceError
 
 # SHA-256 of each vendor root's DER.
@@ -70,8 +70,8 @@ def report_data_of(evidence: bytes) -> bytes:
 def pck_chain(quote: bytes) -> list[x509.Certificate]:
     """The PCK certificate, its CA and the root, as a TDX quote carries them."""
     try:
-        return x509.load_pem_x509_certificates(quote[_TDX_SIGNED_BYTES:])
-    except (ValueError, x509.InvalidVersion) as error:
+        return [parsed(each) for each in x509.load_pem_x509_certificates(quote[_TDX_SIGNED_BYTES:])]
+    except UNREADABLE as error:
         raise EvidenceError("the TDX quote carries no readable PCK certificate chain") from error
 
 
@@ -138,8 +138,8 @@ class SnpReport:
             if guid in _SNP_CERTIFICATES:
                 found[guid] = table[offset : offset + length]
         try:
-            return [x509.load_der_x509_certificate(der) for der in found.values()]
-        except (ValueError, x509.InvalidVersion) as error:
+            return [parsed(x509.load_der_x509_certificate(der)) for der in found.values()]
+        except UNREADABLE as error:
             raise EvidenceError("the report's certificate table is damaged") from error
 
     def _number(self, start: int, length: int) -> int:

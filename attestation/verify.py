@@ -148,7 +148,9 @@ class Report:
         """`base`, changed to pin what was seen. The caller decides whether that deserves trust."""
         seen: dict[str, Any] = msgspec.to_builtins(base) | {"tdx": [], "snp": []}
         if self.tee == "tdx":
-            seen["tdx"] = [{name: self.measurements[name] for name in ("mrtd", "rtmr1", "rtmr2")}]
+            pinned = {name for pin in base.tdx for name in msgspec.to_builtins(pin)}
+            names = {"mrtd", "rtmr1", "rtmr2", *pinned}
+            seen["tdx"] = [{name: self.measurements[name] for name in names}]
         else:
             seen["snp"] = [{**self.measurements, "vmpl": int(self.measurements["vmpl"])}]
             seen["snp_minimum_tcb"] = dict(self.findings.tcb_versions)

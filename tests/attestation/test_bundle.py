@@ -197,3 +197,11 @@ def test_the_command(tmp_path):
     for content, words in (('{"version": 2}', "version is 2"), ("[", "not a receipt bundle")):
         (tmp_path / "r").write_text(content)
         assert words in run().stderr
+
+
+def test_a_bundle_saved_over_a_readable_file_is_private_too(tmp_path):
+    path, bundle = tmp_path / "r.json", new_bundle()
+    path.write_text("x" * 100_000)
+    path.chmod(0o644)
+    bundle.save(path)
+    assert (path.stat().st_mode & 0o777, Bundle.load(path)) == (0o600, bundle)

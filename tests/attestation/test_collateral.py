@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from tests.support.hardware import Amd
 from tollhouse.attestation import certificates, collateral, layouts
 from tollhouse.attestation.collateral import CollateralSource
-from tollhouse.attestation.errors import CollateralError
+from tollhouse.attestation.errors import CollateralError, EvidenceError
 from tollhouse.attestation.simulator import Simulator
 from tollhouse.attestation.verify import examine
 
@@ -158,3 +158,25 @@ def test_only_a_pinned_root_may_say_where_its_crl_is(service, monkeypatch):
     monkeypatch.setattr(layouts, "INTEL_ROOTS", {layouts.fingerprint(root)})
     document = service.source.for_evidence(QUOTE + certificates.pem(root))
     assert json.loads(document)["root_ca_crl"] == "3000"
+
+
+@pytest.mark.parametrize("part", ["issuer", "key usage"])
+def test_a_damaged_pck_certificate_is_named(tmp_path, part):
+    pck = layouts.pck_chain(QUOTE)[0]
+    field = pck.issuer.public_bytes() if part == "issuer" else b"\x03\x02\x07\x80"
+    der = pck.public_bytes(Encoding.DER).replace(field, field[:-1] + b"\xff")
+    damaged = certificates.pem(x509.load_der_x509_certificate(der))
+    (tmp_path / "c.json").write_bytes(SIMULATOR.collateral())
+    source = CollateralSource([tmp_path / "c.json"])
+    with pytest.raises(EvidenceError, match="no readable PCK"):
+        source.for_evidence(QUOTE.replace(certificates.pem(pck), damaged))
+
+
+def test_a_damaged_name_in_amds_certificates_fails_the_evidence(monkeypatch):
+    amd = Amd(monkeypatch=monkeypatch)
+    report, now = amd.report(bytes(64)), int(time.time())
+    crl = amd.crl().replace(b"ARK-Milan", b"ARK-Mila\xff")
+    document = json.dumps(json.loads(amd.collateral()) | {"crls": [crl.hex()]}).encode()
+    assert "collateral is damaged" in examine(report, document, now).signature.detail
+    table = amd.certificate_table().replace(b"SEV-Milan", b"SEV-Mila\xff")
+    assert "table is damaged" in examine(report + table, amd.collateral(), now).signature.detail

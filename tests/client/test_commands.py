@@ -13,7 +13,7 @@ import pytest
 from click.testing import CliRunner
 
 from tests.support.manager import eventually
-from tollhouse import Policy
+from tollhouse import Policy, TdxPin
 from tollhouse.cli import main
 
 
@@ -148,6 +148,8 @@ def test_bad_arguments_are_named(manager, trusting, tmp_path):
         ((manager.url, "--data", "@absent"), "No such file"),
         ((manager.url, "--ca", tmp_path / "junk"), "junk: not a PEM certificate"),
         ((manager.url, "--policy", tmp_path / "junk"), "junk: Expected '='"),
+        ((manager.url, "--timeout", "nan"), "timeout must be above 0"),
+        ((manager.url, "--receipt", "x" * 300 + "/r.json"), "is not a folder"),
         ((manager.url, "--connect-to", "a:b"), "must look like"),
         (("localhost:8443",), "must look like"),
     ):
@@ -172,3 +174,14 @@ def test_on_a_terminal_it_asks_and_shows_the_answer_as_text(manager, trusting, t
     assert "5000 credits (£0.005)?" in screen.decode()
     assert (process.returncode, len(manager.fees())) == (1 - fees, fees)
     assert ("é\\x1b]0;title\\x07" in screen.decode()) == bool(fees)
+
+
+def test_saving_a_policy_keeps_the_registers_that_it_pinned(manager, trusting, tmp_path):
+    seen = json.loads(run("attest", manager.url, *trusting, "--json").stdout)["measurements"]
+    path = tmp_path / "policy.toml"
+    path.write_text(Policy(tdx=(TdxPin(**seen),)).to_toml())
+    assert (
+        run("attest", manager.url, *trusting, "--policy", path, "--save-policy", path).exit_code
+        == 0
+    )
+    assert Policy.load(path).tdx == (TdxPin(**seen),)

@@ -1,7 +1,9 @@
 """What the client does when the other end is not the manager that it should be."""
 
+import asyncio
 import json
 import socket
+import threading
 import time
 
 import pytest
@@ -10,6 +12,7 @@ from OpenSSL import SSL
 from tests.support import hardware
 from tests.support.stand_in import Enclave, StandIn, attest_answer
 from tollhouse import (
+    AsyncClient,
     Budget,
     Client,
     ConnectionFailed,
@@ -267,3 +270,37 @@ def test_endless_421s_end_and_leave_nothing_reserved(server):
     with connect(server, consent=Consent(budget=budget)) as client:
         assert client.call("browse").status == 421
     assert (len(calls(server)), budget.remaining) == (4, 5000)
+
+
+def test_answers_that_nobody_asked_for_are_not_stored(server):
+    busy = b"HTTP/1.1 503 X\r\nRetry-After: 2\r\nContent-Length: 50000\r\n\r\n" + bytes(50_000)
+    sent = []
+
+    def flood(ask, tls):
+        for _ in range(2000):
+            tls.sendall(busy)
+            sent.append(len(busy))
+
+    server.attest = flood
+    with connect(server) as client, pytest.raises(ConnectionFailed):
+        client.attest()
+    assert sum(sent) < 50_000_000  # the kernel's buffers take some
+
+
+async def test_machines_behind_one_name_are_each_checked_against_their_own_collateral(server):
+    unused, machines, both_asking = [Simulator(), Simulator()], {}, threading.Barrier(2)
+    route, turn = server._route, threading.Lock()
+
+    def by_connection(tls, *request):
+        if tls not in machines:
+            machines[tls] = unused.pop()
+            both_asking.wait(60)
+        with turn:
+            server.enclave.provider = machines[tls]
+            return route(tls, *request)
+
+    server._route = by_connection
+    trust = {"ca": server.enclave.authority.cert_pem, "allow_simulated": True}
+    async with AsyncClient(server.url, **trust) as client:
+        first, second = await asyncio.gather(client.attest(), client.attest())
+    assert first.presented.collateral != second.presented.collateral

@@ -253,3 +253,42 @@ def test_no_charge_or_no_request_means_no_receipt(client):
         assert "X-Billing-Receipt" not in response.headers
         with pytest.raises(ReceiptError, match=words):
             response.bundle  # noqa: B018
+
+
+@pytest.mark.parametrize("header", [None, "Authorization"])
+def test_only_the_same_payer_can_take_over_an_unknown_reservation(manager, settings, header):
+    """Keys are a payer's own, so under the same key another payer would be charged as well."""
+    finish, budget, tokens = threading.Event(), Budget(5000), [manager.token()]
+    manager.app.script = lambda seen: (finish.wait(60), seen.answer())
+    options = settings(manager, consent=Consent(budget=budget), token=lambda: tokens[-1])
+
+    def call(**more):
+        headers = {header: f"Bearer {tokens[-1]}"} if header else None
+        return client.call("browse", idempotency_key=f"order {header}", headers=headers, **more)
+
+    with Client(manager.url, **options) as client:
+        with pytest.raises(OutcomeUnknown):
+            call(timeout=0.2)
+        finish.set()
+        eventually(manager.fees)
+        tokens.append(manager.token("another payer"))
+        with pytest.raises(ConsentRefused, match="only 0 left"):
+            call()
+        tokens.append(manager.token(jti="renewed"))
+        assert call().replayed
+    assert (state(budget), len(manager.fees())) == ((5000, 0), 1)
+
+
+def test_an_empty_key_is_refused_and_not_replaced_by_a_random_one(manager, client):
+    with pytest.raises(BadRequest, match="idempotency key is empty"):
+        client.call("browse", idempotency_key="")
+    assert not manager.app.requests
+
+
+@pytest.mark.parametrize("seconds", [-1, 0, float("nan")])
+def test_an_impossible_timeout_is_refused_before_paying(manager, settings, client, seconds):
+    with pytest.raises(BadRequest, match="timeout"):
+        client.call("browse", timeout=seconds)
+    with pytest.raises(BadRequest, match="timeout"):
+        Client(manager.url, **settings(manager, timeout=seconds))
+    assert not manager.app.requests

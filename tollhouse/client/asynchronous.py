@@ -3,10 +3,11 @@
 import functools
 import inspect
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Self, TypedDict, Unpack
 
+import jwt
 import msgspec
 
 from tollhouse.attestation.policy import Policy
@@ -103,6 +104,7 @@ class AsyncClient:
             raise BadRequest(f'a client takes a URL with no path: "https://{self._origin}"')
         self._token = token
         self._consent = consent or Consent()
+        _check_timeout(timeout)
         self._timeout = timeout or 930  # a little over the manager's own limit
 
     async def __aenter__(self) -> Self:
@@ -177,6 +179,9 @@ class AsyncClient:
 
     def _message(self, method: str, path: str, options: RequestOptions) -> Message:
         _check_names(options, RequestOptions.__optional_keys__)
+        _check_timeout(options.get("timeout"))
+        if options.get("idempotency_key") == "":  # as from an unset variable in a script's retry
+            raise BadRequest("the idempotency key is empty")
         return Message(
             self._origin,
             method,
@@ -205,6 +210,7 @@ class _Call:
         self._consent = options.get("consent") or client._consent
         self._key = options.get("idempotency_key")
         self._hold: Hold | None = None
+        self._payer: Hashable = None
 
     async def run(self) -> AsyncStream:
         for attempts_left in reversed(range(ATTEMPTS)):
@@ -247,15 +253,19 @@ class _Call:
             link = await self._pool.acquire()
             try:
                 offer = priced_offer(link.attestation.served, self._message, link.attestation)
-                if self._hold and not (offer and offer.same_terms(self._hold.offer)):
+                own = "authorization" in self._message.names
+                authorization = b"" if own else await self._client._authorization()
+                payer = _payer_of(authorization, self._options.get("headers")) if offer else None
+                same = offer and self._hold and offer.same_terms(self._hold.offer)
+                if not (same and payer == self._payer):
                     self.withdraw()
+                self._payer = payer
                 unapproved = offer is not None and self._hold is None
                 if not (unapproved and self._consent.ask and not self._may_be_exempt(offer)):
                     if offer and unapproved:
                         await self._approve(offer)
-                    lines = await self._header_lines()
                     if link.wire.reusable:
-                        return link, lines
+                        return link, authorization + self._header_lines()
                     offer = None
             except BaseException:
                 self._pool.release(link)
@@ -269,7 +279,7 @@ class _Call:
         self._key = self._key or secrets.token_hex(16)
         call = (self._client._origin, self._message.method, self._message.target, self._key)
         try:
-            self._hold = await self._consent.approve(offer, call)
+            self._hold = await self._consent.approve(offer, (*call, self._payer))
         except ConsentRefused:
             if not self._may_be_exempt(offer):
                 raise
@@ -280,11 +290,8 @@ class _Call:
         wallet = _WALLET_PROOF in self._message.names
         return wallet and price is not None and price.free_for_wallet
 
-    async def _header_lines(self) -> bytes:
-        own = "authorization" in self._message.names
-        lines = b"" if own else await self._client._authorization()
-        if self._key:
-            lines += header_line("Idempotency-Key", self._key)
+    def _header_lines(self) -> bytes:
+        lines = header_line("Idempotency-Key", self._key) if self._key else b""
         if self._hold:
             lines += b"X-Billing-Approved: %d credits\r\n" % self._hold.offer.credits
             if self._options.get("receipt"):
@@ -320,9 +327,7 @@ class _Call:
 
     async def _fetch(self, path: str) -> Response:
         """As the payer, who may have been named by a header of this call's own."""
-        given = self._options.get("headers") or {}
-        names = ("authorization", "x-app-auth")
-        headers = {name: value for name, value in given.items() if name.lower() in names}
+        headers = _credentials(self._options.get("headers"))
         return await self._client.request("GET", path, headers=headers)
 
 
@@ -339,10 +344,39 @@ def priced_offer(served: Served | None, message: Message, attestation: Attestati
     return Offer(tool, tool.price.credits, attestation) if tool and tool.price else None
 
 
+def _payer_of(authorization: bytes, headers: Mapping[str, str] | None) -> Hashable:
+    """Whom a call's tokens name. A key is one payer's: under it, another would be charged anew."""
+    own = {name.lower(): value for name, value in _credentials(headers).items()}
+    sent = {"authorization": authorization.decode()} | own
+    return tuple((name, _subject(value)) for name, value in sent.items())
+
+
+def _credentials(headers: Mapping[str, str] | None) -> dict[str, str]:
+    names = ("authorization", "x-app-auth")
+    return {name: value for name, value in (headers or {}).items() if name.lower() in names}
+
+
+@functools.lru_cache(maxsize=64)
+def _subject(credential: str) -> str:
+    """The same for a renewed token. The manager verifies it; we only tell payers apart."""
+    token = credential.strip().rpartition(" ")[2]
+    try:
+        claims = jwt.decode(token, options={"verify_signature": False})
+    except (jwt.PyJWTError, ValueError):
+        return token
+    return repr((claims.get("iss"), claims.get("sub")))
+
+
 def _bearer_line(token: str) -> bytes:
     if not (token := token.strip()).isascii() or not token.isprintable():
         raise BadRequest("the token has a character that no token has")
     return b"Authorization: Bearer %s\r\n" % token.encode()
+
+
+def _check_timeout(seconds: float | None) -> None:
+    """The timer starts after the request is written, which would be too late to find this out."""
+    if seconds is not None and not seconds > 0:
+        raise BadRequest(f"the timeout must be above 0 seconds, not {seconds}")
 
 
 def _check_names(given: Mapping[str, object], known: frozenset[str]) -> None:

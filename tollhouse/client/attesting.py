@@ -13,6 +13,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 
 from tollhouse.attestation import binding
 from tollhouse.attestation.bundle import Session
+from tollhouse.attestation.certificates import UNREADABLE, parsed
 from tollhouse.attestation.collateral import CollateralSource
 from tollhouse.attestation.encoding import b64u, from_b64u, sha256, spki
 from tollhouse.attestation.verify import (
@@ -80,16 +81,16 @@ class Attester:
         self._trust = trust
         self._source = source
         self._fetching = asyncio.Lock()
+        self._asking_source = asyncio.Lock()
         self._manifest: tuple[bytes, bytes] | None = None  # its hash, and itself
         self._collateral: bytes | None = None
         self._collateral_time = float("-inf")
 
     async def attest(self, wire: Wire) -> Attestation:
-        started = time.monotonic()
         chain, key, manifest_hash = _read_leaf(wire)
         session, evidence = await self._evidence(wire, key)
         manifest = await self._served_manifest(wire, manifest_hash)
-        oldest = started - COLLATERAL_SECONDS
+        collateral, shared = await self._shared_collateral(wire, evidence)
         while True:
             presented = Presented(
                 chain=chain,
@@ -97,15 +98,16 @@ class Attester:
                 mode=session.mode,
                 evidence=evidence,
                 expected_report_data=session.report_data(),
-                collateral=await self._collateral_since(oldest, wire, evidence),
+                collateral=collateral,
                 manifest=manifest,
             )
             try:
                 report = verify(presented, self._trust, int(time.time()))
             except VerificationError:
-                if oldest == started:
+                if not shared:
                     raise
-                oldest = started  # the cached collateral may be another machine's, or expired
+                # What another connection fetched may be another machine's, or have expired.
+                collateral, shared = await self._own_collateral(wire, evidence), False
             else:
                 served = None if manifest is None else read_price_list(manifest)
                 return Attestation(
@@ -140,15 +142,23 @@ class Attester:
                 self._manifest = (sha256(body), body)
             return self._manifest[1]
 
-    async def _collateral_since(self, oldest: float, wire: Wire, evidence: bytes) -> bytes | None:
+    async def _shared_collateral(self, wire: Wire, evidence: bytes) -> tuple[bytes | None, bool]:
+        """The latest collateral, and whether another connection fetched it."""
         async with self._fetching:
-            if self._collateral_time < oldest:
-                if self._source:
-                    self._collateral = await asyncio.to_thread(self._source.for_evidence, evidence)
-                else:
-                    self._collateral = await self._document(wire, "/__privasys/collateral")
-                self._collateral_time = time.monotonic()
-            return self._collateral
+            if time.monotonic() - self._collateral_time < COLLATERAL_SECONDS:
+                return self._collateral, True
+            return await self._own_collateral(wire, evidence), False
+
+    async def _own_collateral(self, wire: Wire, evidence: bytes) -> bytes | None:
+        if self._source:
+            async with self._asking_source:  # so that a service's cached answer serves the others
+                collateral: bytes | None = await asyncio.to_thread(
+                    self._source.for_evidence, evidence
+                )
+        else:
+            collateral = await self._document(wire, "/__privasys/collateral")
+        self._collateral, self._collateral_time = collateral, time.monotonic()
+        return collateral
 
     async def _document(self, wire: Wire, path: str) -> bytes | None:
         status, body = await self._fetch(wire, Message(self._origin, "GET", path), DOCUMENT_BYTES)
@@ -170,15 +180,8 @@ class Attester:
 def _read_leaf(wire: Wire) -> tuple[list[x509.Certificate], bytes, bytes | None]:
     try:
         chain = wire.chain()
-        return chain, spki(chain[0].public_key()), leaf_claims(chain[0]).manifest_hash
-    except (
-        ValueError,
-        IndexError,
-        UnsupportedAlgorithm,
-        x509.DuplicateExtension,
-        x509.InvalidVersion,
-        x509.UnsupportedGeneralNameType,
-    ) as error:
+        return chain, spki(parsed(chain[0]).public_key()), leaf_claims(chain[0]).manifest_hash
+    except (*UNREADABLE, UnsupportedAlgorithm) as error:
         raise ConnectionFailed(f"the server's certificate cannot be read: {error}") from None
 
 

@@ -44,6 +44,7 @@ class Wire(ResponseHandler):
         self._handshake: asyncio.Future[BaseException | None] = self._loop.create_future()
         self._upload: asyncio.Task[None] | None = None
         self._settings: tuple[bool, float] | None = None
+        self._answer_due = False
 
     @classmethod
     async def open(cls, origin: Origin, address: Origin) -> Self:
@@ -72,6 +73,14 @@ class Wire(ResponseHandler):
         super().connection_lost(exc)
         if not self._handshake.done():
             self._handshake.set_result(exc or ConnectionResetError())
+
+    def feed_data(self, data: tuple[RawResponseMessage, StreamReader], size: int = 0) -> None:
+        """aiohttp would queue unasked answers without limit, even from an unattested server."""
+        if not self._answer_due:
+            self._tls.abort()
+            return
+        self._answer_due = 100 <= data[0].code < 200
+        super().feed_data(data, size)
 
     @property
     def reusable(self) -> bool:
@@ -106,7 +115,7 @@ class Wire(ResponseHandler):
                 max_headers=1024,
             )
         body, go_ahead = message.body, None
-        self.body_taken = False
+        self.body_taken, self._answer_due = False, True
         if isinstance(body, bytes) and len(body) <= PIECE_BYTES:
             self._tls.write(b"".join((message.head, lines, b"\r\n", body)))
             if observe:

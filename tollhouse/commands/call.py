@@ -1,6 +1,7 @@
 """tollhouse call"""
 
 import codecs
+import os
 import sys
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -72,7 +73,8 @@ def command(
 
     A priced tool needs --max-price, or on a terminal your answer to a question.
     """
-    if receipt and not receipt.resolve().parent.is_dir():  # found out before paying, not after
+    # Found out before paying, not after. Unlike pathlib's, these never raise on an odd path.
+    if receipt and not os.path.isdir(os.path.dirname(os.path.realpath(receipt))):
         raise click.BadParameter(f"{receipt.parent} is not a folder", param_hint="--receipt")
     target = split_url(url)[1]
     options = RequestOptions(
