@@ -1,21 +1,17 @@
 """Tollhouse against Caddy and nginx with no gate, in turn, each on the same one core."""
 
 import argparse
-import asyncio
 import contextlib
 import json
-import secrets
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 from functools import cache, partial
 
 from bench import peers
-from bench.rig import CORES, MIB, TOOLS, Door, Rig, Run, median, print_table
+from bench.rig import CORES, MIB, TOOLS, Door, Rig, Run, fresh_keys, median, print_table, varying
+from tests.ledger.backlog import prefill
 from tests.support.manager import Manager, tool
-from tollhouse.proxy.fees import ring
-from tollhouse.proxy.fees.database import Database
 
 NEARLY_FULL = 700_000  # of 1,000,000, which leaves room for the fees of the runs
 
@@ -25,27 +21,6 @@ class Case:
     name: str
     run: Callable[[], Run]
     against: str | None = None  # the case that its ratios are to
-
-
-def fill_ring(manager: Manager, count: int) -> None:
-    """Writes fees into the store of a manager that is not running."""
-
-    def fee() -> ring.Fee:
-        now, digest = datetime.now(UTC), f"sha256:{'0' * 64}"
-        call_id = secrets.token_hex(16)
-        return ring.Fee(
-            "browser", "browse", call_id, "payer", 5000, now, digest, manager.issuer.url
-        )
-
-    async def fill() -> None:
-        database = Database(manager.state_dir / "fees.db")
-        for _ in range(count // 10_000):
-            takings = ring.Takings.of([fee() for _ in range(10_000)])
-            await database.write(partial(ring.append, takings=takings))
-        await database.close()
-
-    manager.state_dir.mkdir(exist_ok=True)
-    asyncio.run(fill())
 
 
 @contextlib.contextmanager
@@ -108,20 +83,11 @@ def variations(rig: Rig, ours: Door, priced: Callable[..., Run]) -> Iterator[Cas
     @cache
     def many_tokens() -> str:
         tokens = ",".join(json.dumps(manager.token(f"payer-{n}")) for n in range(10_000))
-        return f"""local tokens, requests, n = {{{tokens}}}, {{}}, 0
-            init = function() for i, token in ipairs(tokens) do
-              wrk.headers["Authorization"] = "Bearer " .. token; requests[i] = wrk.format() end end
-            request = function() n = n % #requests + 1; return requests[n] end"""
-
-    def keyed() -> Run:
-        lua = f"""local n = 0
-            request = function() n = n + 1
-              wrk.headers["Idempotency-Key"] = "{secrets.token_hex(12)}" .. n
-              return wrk.format() end"""
-        return priced(ours, lua=lua)
+        chosen = varying("Authorization", '"Bearer " .. tokens[n % #tokens + 1]')
+        return f"local tokens = {{{tokens}}}\n{chosen}"
 
     yield Case("10,000 tokens", lambda: priced(ours, lua=many_tokens()), caddy)
-    yield Case("With idempotency keys", keyed, caddy)
+    yield Case("With idempotency keys", lambda: priced(ours, lua=fresh_keys()), caddy)
     receipt = manager.approval() | {"X-Billing-Receipt": "request"}
     yield Case("With receipts", partial(priced, ours, headers=receipt), caddy)
 
@@ -132,7 +98,7 @@ def variations(rig: Rig, ours: Door, priced: Callable[..., Run]) -> Iterator[Cas
     yield Case("1,000 tools", on(rig.manager(tools)), plain)
 
     full = rig.manager(start=False)
-    fill_ring(full, NEARLY_FULL)
+    prefill(full, NEARLY_FULL, ["payer"])
     on_full = on(full.start(), keeps_backlog=True)
 
     def pulled() -> Run:

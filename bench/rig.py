@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import secrets
 import shutil
 import socket
 import statistics
@@ -208,6 +209,22 @@ class Rig(contextlib.ExitStack):
             answered.append(answers)
         rate = answers / seen["seconds"]
         return Run(rate, used / answers * 1e6, seen["p50"] / 1e3, seen["p99"] / 1e3, resident / 1e6)
+
+
+def varying(header: str, value: str) -> str:
+    """Lua that gives each request its own `header`, a Lua expression of its number `n`."""
+    # LuaJIT hashes only a few bytes of a long string, so the last ones must differ too.
+    return f"""local n, before, after = 0
+        init = function()
+          wrk.headers["{header}"] = "@"; before, after = wrk.format():match("(.-)@(.*)....")
+        end
+        request = function()
+          n = n + 1; return before .. {value} .. after .. string.format("%04x", n % 65536)
+        end"""
+
+
+def fresh_keys() -> str:
+    return varying("Idempotency-Key", f'"{secrets.token_hex(12)}" .. n')
 
 
 def pull_all(manager: Manager, limit: int = 50_000) -> Iterator[dict[str, Any]]:

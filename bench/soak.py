@@ -5,7 +5,7 @@ import os
 import secrets
 import time
 
-from bench.rig import MIB, Door, Rig, family, print_table, resident_bytes
+from bench.rig import MIB, Door, Rig, family, fresh_keys, print_table, resident_bytes
 
 
 def main() -> None:
@@ -20,12 +20,9 @@ def main() -> None:
         door, began = Door.of(manager), time.monotonic()
         while len(rows) < arguments.minutes:
             approved = manager.approval(subject=secrets.token_hex(8))
-            keys = f"""local n = 0; request = function() n = n + 1
-                wrk.headers["Idempotency-Key"] = "{secrets.token_hex(8)}" .. n
-                return wrk.format() end"""
             for path, headers, options in [
                 ("/browse", approved, {"paid": True}),
-                ("/browse", approved, {"paid": True, "lua": keys}),
+                ("/browse", approved, {"paid": True, "lua": fresh_keys()}),
                 ("/browse", approved | {"X-Billing-Receipt": "request"}, {"paid": True}),
                 ("/browse", approved | {"Connection": "close"}, {"paid": True}),
                 ("/browse", {}, {"refused": True}),

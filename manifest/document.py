@@ -74,8 +74,8 @@ def _misplaced(fields: Fields, whose: str) -> list[str]:
 def _read_tool(index: int, entry: object, ignored: list[str]) -> _Entry:
     unnamed = Fields(entry, path=f"tools[{index}]")
     name = unnamed.text("name")
-    if not (0 < len(name) <= MAX_NAME and name.isprintable()):
-        unnamed.refuse("name", f"1 to {MAX_NAME} printable characters")
+    if not (0 < len(name) <= MAX_NAME and name.isprintable() and name.strip()):
+        unnamed.refuse("name", f"1 to {MAX_NAME} printable characters, not all spaces")
     fields = Fields(entry, f"tool {quoted(name)}: ")
     rules = fields.child(_EXTENSION)
     ignored += fields.misspelt(("endpoint", "role", _EXTENSION))

@@ -38,5 +38,8 @@ class Workers(Protocol):
     async def publish(self, apps: tuple[App, ...]) -> None:
         """Returns once every worker routes new calls by `apps`, under leaves that describe them."""
 
-    async def drain(self, instance: str) -> None:
-        """Returns once no call to that instance is in flight, or `drain_seconds` have passed."""
+    async def drain(self, instance: str, seconds: float) -> None:
+        """Returns once no call to that instance is in flight, or after `seconds`.
+
+        If the instance is no longer published, its remaining calls are then cut, at no charge.
+        """

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
+from tollhouse.manifest.model import Price
 from tollhouse.manifest.routes import BadPath
 from tollhouse.proxy import gate
 from tollhouse.proxy.apps import App
@@ -60,14 +61,13 @@ class Calls:
                 if b"upgrade" in request.fields:
                     raise Refusal(400, "upgrade_refused", "a priced route cannot be upgraded")
 
-                await self._till.reserve(app.name)
-                payer = None
                 try:
-                    if not (tool.price.free_for_wallet and await self._is_wallet(request)):
-                        payer = gate.consent(app, tool.price.credits, request, caller, self.blocked)
-                finally:
-                    if payer is None:
-                        self._till.release(app.name)
+                    payer = await self._admit(app, tool.price, request, caller)
+                except Refusal:
+                    payer = caller.payer
+                    if payer and await self._seller.hand_over(app, payer, request, reply):
+                        return
+                    raise
                 if payer is not None:
                     await self._seller.sell(
                         app, backend, tool.name, tool.price.credits, payer, request, lines, reply
@@ -86,6 +86,20 @@ class Calls:
         except AppFault as fault:
             request.peer.record.fault = str(fault)
             raise refusal_for(fault) from None
+
+    async def _admit(
+        self, app: App, price: Price, request: Request, caller: gate.Caller
+    ) -> str | None:
+        """The payer, with a slot reserved for the fee; or None for a call that a wallet frees."""
+        await self._till.reserve(app.name)
+        payer = None
+        try:
+            if not (price.free_for_wallet and await self._is_wallet(request)):
+                payer = gate.consent(app, price.credits, request, caller, self.blocked)
+        finally:
+            if payer is None:
+                self._till.release(app.name)
+        return payer
 
     async def _is_wallet(self, request: Request) -> bool:
         if self._wallet_keys is None or request.method == "HEAD":

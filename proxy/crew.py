@@ -66,8 +66,8 @@ class Crew:
             if self._issuer.renewal_due():
                 await self.reissue_leaves()
 
-    async def drain(self, instance: str) -> None:
-        await self.each(lambda worker: worker.drain(instance, self._config.limits.drain_seconds))
+    async def drain(self, instance: str, seconds: float) -> None:
+        await self.each(lambda worker: worker.drain(instance, seconds))
 
     def set_keys(self, issuer: Jwks, wallet: Jwks) -> None:
         self._keys = issuer, wallet

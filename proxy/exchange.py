@@ -219,6 +219,7 @@ class Answer(Protocol):
     reason: bytes
     headers: list[tuple[bytes, bytes]]
     complete: bool  # whether `take` has nothing more to wait for
+    fault: Exception | None  # what `wait` will raise, once `take` has had all that arrived
 
     def take(self) -> bytes:
         """The part of the body that has arrived since the last call."""
@@ -235,6 +236,7 @@ class WholeAnswer:
 
     reason = b""
     complete = True
+    fault: Exception | None = None
 
     def __init__(self, status: int, headers: Headers, body: bytes) -> None:
         self.status = status

@@ -32,6 +32,7 @@ _OURS_IN_ANSWERS = re.compile(
     rb"x-(billing|tollhouse)-.*|idempotent-replayed"
     rb"|x-privasys-(payer-refused|inner-status|transport)"
 )
+_CACHING = frozenset((b"cache-control", b"cdn-cache-control", b"surrogate-control"))
 _TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 
@@ -66,7 +67,7 @@ def _answer_treatment(lower: bytes, dashed: bytes) -> int:
         return _READ
     if lower in _HOP_BY_HOP or _OURS_IN_ANSWERS.fullmatch(dashed):
         return 0
-    return _READ | _PASS if lower == b"cache-control" else _PASS
+    return _READ | _PASS if lower in _CACHING else _PASS
 
 
 _REQUEST_NAMES = _ByName(_request_treatment)
@@ -83,10 +84,16 @@ def is_well_formed(name: bytes, value: bytes) -> bool:
     return bool(_TOKEN.fullmatch(name)) and not _CONTROL.search(value)
 
 
+def content_length(value: bytes) -> int:
+    """Of a value that a parser has accepted, which may have more zeros than `int` will read."""
+    return int(value.strip().lstrip(b"0") or 0)
+
+
 def states_at_most(headers: Headers, most_bytes: int) -> bool:
     """Whether an answer states its length, and that is short enough."""
     return any(
-        name.lower() == b"content-length" and int(value) <= most_bytes for name, value in headers
+        name.lower() == b"content-length" and content_length(value) <= most_bytes
+        for name, value in headers
     )
 
 
@@ -112,16 +119,22 @@ def sort_request_headers(headers: Headers) -> tuple[dict[bytes, bytes], Headers]
 
 def scrub_answer(headers: Headers, paid: bool) -> list[tuple[bytes, bytes]]:
     passed = []
-    connection = b""
+    connection = caching = b""
     for header in headers:
         treatment, lower = _ANSWER_NAMES[header[0]]
         if treatment == _PASS:
             passed.append(header)
         elif lower == b"connection":
             connection += header[1] + b","
-        elif treatment:
-            passed.append((header[0], _private(header[1])) if paid else header)
-    return _without_named(passed, connection) if connection else passed
+        elif treatment and not paid:
+            passed.append(header)
+        elif lower == b"cache-control":
+            caching += header[1] + b","
+    if connection:
+        passed = _without_named(passed, connection)
+    if paid:
+        passed.append((b"Cache-Control", _private(caching) if caching else b"private"))
+    return passed
 
 
 def _without_named(

@@ -11,20 +11,18 @@ import re
 import msgspec
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from tollhouse.proxy.exchange import CallerGone, Refusal, Reply, ReplyFilter, Request
+from tollhouse.proxy.exchange import CallerGone, Peer, Refusal, Reply, ReplyFilter
 from tollhouse.proxy.fees.keys import Holder, KeyEnding
 from tollhouse.proxy.fees.ring import Fee
 from tollhouse.proxy.fees.store import FeeStore
 from tollhouse.proxy.headers import Headers
-from tollhouse.proxy.receipts import Receipting
 from tollhouse.proxy.request_hash import RequestHash
-from tollhouse.proxy.settings import Limits
 
 _KEY = re.compile(rb"[ -~]{1,255}")
 _NONCE_BYTES = 12
 
 
-class _Kept(msgspec.Struct, array_like=True):
+class Kept(msgspec.Struct, array_like=True):
     """Part of the fee store's format."""
 
     fee: Fee
@@ -35,69 +33,73 @@ class _Kept(msgspec.Struct, array_like=True):
     body: bytes
 
 
+class Key:
+    """One payer's key, as it is used on one app."""
+
+    def __init__(self, sent: bytes, payer: str, app: str) -> None:
+        if not _KEY.fullmatch(sent):
+            message = "Idempotency-Key must be 1 to 255 printable ASCII characters"
+            raise Refusal(400, "bad_idempotency_key", message)
+        secret = hashlib.sha512(b"tollhouse key\0%b\0%b" % (payer.encode(), sent)).digest()
+        self.id, self._secret = secret[:32], secret[32:]
+        self._app = app
+
+    def fingerprint(self, request_hash: RequestHash) -> bytes | None:
+        if request_hash.digest is None:
+            return None
+        request = request_hash.digest + self._app.encode()
+        return hashlib.blake2b(request, key=self._secret, digest_size=16).digest()
+
+    def seal(self, kept: Kept) -> bytes:
+        nonce, plain = os.urandom(_NONCE_BYTES), msgspec.msgpack.encode(kept)
+        return nonce + AESGCM(self._secret).encrypt(nonce, plain, kept.fee.call_id.encode())
+
+    def unseal(self, call_id: str, answer: bytes) -> Kept:
+        nonce, sealed = answer[:_NONCE_BYTES], answer[_NONCE_BYTES:]
+        plain = AESGCM(self._secret).decrypt(nonce, sealed, call_id.encode())
+        return msgspec.msgpack.decode(plain, type=Kept)
+
+    async def kept_for_repeat(self, holder: Holder, request_hash: RequestHash) -> Kept:
+        """The answer of the call that holds this key. Raises the 409 or 422."""
+        if holder.request is not None:
+            await request_hash.finish()
+            if holder.request != self.fingerprint(request_hash):
+                message = "this Idempotency-Key was used for another request"
+                raise Refusal(422, "idempotency_mismatch", message)
+            if holder.answer is not None:
+                return self.unseal(holder.call_id, holder.answer)
+        raise Refusal(
+            409,
+            "idempotency_conflict",
+            "the call with this Idempotency-Key is still running, or its answer was not kept",
+            [(b"X-Billing-Call-Id", holder.call_id.encode())],
+            details={"call_id": holder.call_id},
+        )
+
+
 class KeyedCall(ReplyFilter):
     """Copies the answer on its way out, and goes on copying if the caller has left."""
 
     def __init__(
-        self,
-        inner: Reply,
-        request: Request,
-        request_hash: RequestHash,
-        fee: Fee,
-        key: bytes,
-        limits: Limits,
+        self, inner: Reply, peer: Peer, key: Key, request_hash: RequestHash, most_bytes: int
     ) -> None:
         super().__init__(inner)
-        if not _KEY.fullmatch(key):
-            message = "Idempotency-Key must be 1 to 255 printable ASCII characters"
-            raise Refusal(400, "bad_idempotency_key", message)
-        secret = hashlib.sha512(b"tollhouse key\0%b\0%b" % (fee.caller_sub.encode(), key)).digest()
-        self._id, self._secret = secret[:32], secret[32:]
-        self._peer = request.peer
+        self._peer = peer
+        self._key = key
         self._request_hash = request_hash
-        self._hashed_at_claim = request_hash.digest is not None
-        self._fee = fee
-        self._room = limits.stored_answer_bytes
+        self._claimed_with = key.fingerprint(request_hash)
+        self._room = most_bytes
         self._head: tuple[int, bytes, list[tuple[bytes, bytes]]] = (0, b"", [])
         self._pieces: list[bytes] = []
         self._whole = False
         self._absent = False
 
-    async def claim_or_replay(self, store: FeeStore, receipting: Receipting | None) -> bool:
-        """True if this call now holds the key. Otherwise it is a repeat, and has been answered."""
+    async def claim(self, store: FeeStore, call_id: str) -> Holder | None:
+        """The call that already holds the key, or None if this one now does."""
         self._peer.run_on = True
-        holder = await store.claim_key(self._id, Holder(self._fee.call_id, self._fingerprint()))
-        if holder is None:
-            return True
-        self._peer.run_on = False
-        self._peer.record.call_id = holder.call_id
-        if holder.request is not None:
-            await self._request_hash.finish()
-            if holder.request != self._fingerprint():
-                message = "this Idempotency-Key was used for another request"
-                raise Refusal(422, "idempotency_mismatch", message)
-        if holder.request is None or holder.answer is None:
-            raise Refusal(
-                409,
-                "idempotency_conflict",
-                "the call with this Idempotency-Key is still running, or its answer was not kept",
-                [(b"X-Billing-Call-Id", holder.call_id.encode())],
-                details={"call_id": holder.call_id},
-            )
-        nonce, sealed = holder.answer[:_NONCE_BYTES], holder.answer[_NONCE_BYTES:]
-        plain = AESGCM(self._secret).decrypt(nonce, sealed, holder.call_id.encode())
-        kept = msgspec.msgpack.decode(plain, type=_Kept)
-        if receipting:
-            receipting.replay(kept.fee, kept.manifest_hash)
-        headers = [*kept.headers, (b"Idempotent-Replayed", b"true")]
-        await self._inner.send(kept.status, headers, kept.body, False, kept.reason)
-        return False
-
-    def _fingerprint(self) -> bytes | None:
-        if self._request_hash.digest is None:
-            return None
-        request = self._request_hash.digest + self._fee.app.encode()
-        return hashlib.blake2b(request, key=self._secret, digest_size=16).digest()
+        holder = await store.claim_key(self._key.id, Holder(call_id, self._claimed_with))
+        self._peer.run_on = holder is None
+        return holder
 
     async def send(
         self, status: int, headers: Headers, body: bytes, more: bool = False, reason: bytes = b""
@@ -134,20 +136,16 @@ class KeyedCall(ReplyFilter):
         if self._absent and (self.started or self._room < 0):
             raise CallerGone
 
-    def ending(self, earned: bool, freed: bool, manifest_hash: bytes) -> KeyEnding:
-        fingerprint = self._fingerprint()
-        call_id = self._fee.call_id
+    def ending(self, fee: Fee, manifest_hash: bytes, earned: bool, freed: bool) -> KeyEnding:
+        fingerprint = self._claimed_with or self._key.fingerprint(self._request_hash)
         answer = None
         if earned and self._whole and fingerprint:
-            kept = _Kept(self._fee, manifest_hash, *self._head, b"".join(self._pieces))
-            nonce = os.urandom(_NONCE_BYTES)
-            plain = msgspec.msgpack.encode(kept)
-            answer = nonce + AESGCM(self._secret).encrypt(nonce, plain, call_id.encode())
+            answer = self._key.seal(Kept(fee, manifest_hash, *self._head, b"".join(self._pieces)))
         return KeyEnding(
-            self._id,
-            call_id,
+            self._key.id,
+            fee.call_id,
             freed,
-            late_request=None if self._hashed_at_claim else fingerprint,
+            late_request=None if self._claimed_with else fingerprint,
             answer=answer,
-            fee_if_kept=self._fee if answer and not self.started else None,
+            fee_if_kept=fee if answer and not self.started else None,
         )

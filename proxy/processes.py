@@ -48,6 +48,7 @@ class WorkerProcesses:
 
     async def stop(self) -> None:
         self._stopping = True
+        self._serving.clear()  # a replacement that is still starting must not begin to accept
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._config.limits.drain_seconds + 3):
                 await self._hub.crew.each(lambda worker: worker.stop())

@@ -3,12 +3,12 @@
 import hashlib
 
 from tollhouse.attestation.receipts import Receipt, response_hasher, sign_receipt
-from tollhouse.proxy.apps import App
-from tollhouse.proxy.exchange import Refusal, Reply, ReplyFilter, Request, send_json
+from tollhouse.proxy.exchange import Refusal, Reply, ReplyFilter, send_json
 from tollhouse.proxy.fees.ring import Fee
 from tollhouse.proxy.fees.store import FeeStore
 from tollhouse.proxy.fees.till import Till
 from tollhouse.proxy.headers import Headers, states_at_most
+from tollhouse.proxy.leaves import Leaf
 from tollhouse.proxy.request_hash import RequestHash
 from tollhouse.proxy.settings import KIB
 
@@ -24,22 +24,16 @@ class Receipting(ReplyFilter):
     """Hashes a 2xx answer on its way out. For a stream that was cut, that is the part sent."""
 
     def __init__(
-        self, inner: Reply, request: Request, request_hash: RequestHash, app: App, fee: Fee
+        self, inner: Reply, leaf: Leaf, request_hash: RequestHash, fee: Fee, manifest_hash: bytes
     ) -> None:
         super().__init__(inner)
-        self.replaying = False
         self._fee = fee
-        self._manifest_hash = app.workload.manifest_hash
-        self._leaf = request.peer.leaf
+        self._manifest_hash = manifest_hash
+        self._leaf = leaf
         self._request_hash = request_hash
         self._hasher = response_hasher(0)
         self._held: tuple[int, Headers, bytearray, bytes] | None = None
         self._sent = False
-
-    def replay(self, fee: Fee, manifest_hash: bytes) -> None:
-        """The receipt is to be that of an earlier call."""
-        self.replaying = True
-        self._fee, self._manifest_hash = fee, manifest_hash
 
     async def send(
         self, status: int, headers: Headers, body: bytes, more: bool = False, reason: bytes = b""

@@ -21,10 +21,10 @@ from tollhouse.proxy.fees.store import FeeStore
 from tollhouse.proxy.fees.till import Till
 from tollhouse.proxy.gate import price_text
 from tollhouse.proxy.headers import scrub_answer
-from tollhouse.proxy.idempotency import KeyedCall
+from tollhouse.proxy.idempotency import Kept, Key, KeyedCall
 from tollhouse.proxy.receipts import Receipting
 from tollhouse.proxy.relay import relay
-from tollhouse.proxy.request_hash import hash_request
+from tollhouse.proxy.request_hash import RequestHash, hash_request
 from tollhouse.proxy.settings import Limits
 
 
@@ -33,7 +33,7 @@ class Seller:
         self._till = till
         self._store = store
         self._issuer = issuer
-        self._limits = limits
+        self._kept_bytes = limits.stored_answer_bytes
 
     async def sell(
         self,
@@ -59,20 +59,26 @@ class Seller:
             app.image_digest,
             self._issuer,
         )
+        manifest_hash = app.workload.manifest_hash
         keyed: KeyedCall | None = None
         receipting: Receipting | None = None
         earned = came_to_nothing = False
         try:
             if peer.before_sale:
                 await peer.before_sale(payer)
-            key = request.fields.get(b"idempotency-key")
-            if key is not None or b"x-billing-receipt" in request.fields:
+            sent_key = request.fields.get(b"idempotency-key")
+            if sent_key is not None or b"x-billing-receipt" in request.fields:
                 request_hash = await hash_request(request)
+                outer = reply
                 if b"x-billing-receipt" in request.fields:
-                    reply = receipting = Receipting(reply, request, request_hash, app, fee)
-                if key is not None:
-                    claimant = KeyedCall(reply, request, request_hash, fee, key, self._limits)
-                    if not await claimant.claim_or_replay(self._store, receipting):
+                    receipting = Receipting(reply, peer.leaf, request_hash, fee, manifest_hash)
+                    reply = receipting
+                if sent_key is not None:
+                    key = Key(sent_key, payer, app.name)
+                    claimant = KeyedCall(reply, peer, key, request_hash, self._kept_bytes)
+                    if holder := await claimant.claim(self._store, call_id):
+                        kept = await key.kept_for_repeat(holder, request_hash)
+                        await self._replay(kept, request, request_hash, outer)
                         return
                     reply = keyed = claimant
 
@@ -96,7 +102,8 @@ class Seller:
                 earned = succeeded
             except (CallerGone, asyncio.CancelledError):
                 # Otherwise a stream would be free to whoever hangs up before its end.
-                earned = succeeded and reply.started and peer.gone
+                app_broke_off = isinstance(answer.fault, AppFault)
+                earned = succeeded and reply.started and peer.gone and not app_broke_off
                 raise
             except Refusal:
                 # The same goes for whoever spoils their own upload after the answer has begun.
@@ -112,10 +119,40 @@ class Seller:
                 self._till.record(fee)
             slot_used = delivered
             if keyed:
-                ending = keyed.ending(earned, came_to_nothing, app.workload.manifest_hash)
+                ending = keyed.ending(fee, manifest_hash, earned, freed=came_to_nothing)
                 slot_used = slot_used or ending.fee_if_kept is not None
                 self._till.end_key(ending)
-            if receipting and (delivered or receipting.replaying):
+            if receipting and delivered:
                 receipting.keep_if_unsent(self._till)
             if not slot_used:
                 self._till.release(app.name)
+
+    async def hand_over(self, app: App, payer: str, request: Request, reply: Reply) -> bool:
+        """Gives a refused repeat the answer that it has already paid for, if there is one.
+
+        That needs no slot and no credit, and the approval may be of the price as it then was.
+        """
+        sent_key = request.fields.get(b"idempotency-key")
+        approved = request.fields.get(b"x-billing-approved")
+        if not sent_key or not approved or request.method == "HEAD":
+            return False
+        key = Key(sent_key, payer, app.name)
+        holder = await self._store.find_key(key.id)
+        if not holder or not holder.answer:
+            return False
+        if approved.strip() != price_text(key.unseal(holder.call_id, holder.answer).fee.credits):
+            return False
+        request_hash = await hash_request(request)
+        await self._replay(
+            await key.kept_for_repeat(holder, request_hash), request, request_hash, reply
+        )
+        return True
+
+    async def _replay(
+        self, kept: Kept, request: Request, request_hash: RequestHash, reply: Reply
+    ) -> None:
+        request.peer.record.call_id = kept.fee.call_id
+        if b"x-billing-receipt" in request.fields:
+            reply = Receipting(reply, request.peer.leaf, request_hash, kept.fee, kept.manifest_hash)
+        headers = [*kept.headers, (b"Idempotent-Replayed", b"true")]
+        await reply.send(kept.status, headers, kept.body, False, kept.reason)

@@ -11,7 +11,6 @@ import contextlib
 import socket
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
-from http import HTTPStatus
 from itertools import chain
 from time import perf_counter
 from typing import cast
@@ -32,15 +31,16 @@ from tollhouse.proxy.exchange import (
     Request,
     body_too_large,
 )
-from tollhouse.proxy.headers import Headers, render
+from tollhouse.proxy.headers import content_length
 from tollhouse.proxy.leaves import Leaf
 from tollhouse.proxy.logs import RequestRecord, log_bug
+from tollhouse.proxy.server_body import Tunnel, Upload
+from tollhouse.proxy.server_reply import HttpReply
 from tollhouse.proxy.settings import KIB, Limits
-from tollhouse.proxy.tls import RECORD_BYTES, TlsTransport
+from tollhouse.proxy.tls import TlsTransport
 
 _READ_AHEAD_BYTES = 128 * KIB
-_WORTH_DISCARDING_BYTES = 256 * KIB  # an unwanted body up to this size costs less than a handshake
-_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
+_NOT_A_PATH = "the request target must be a path, with no #"
 
 
 def _bad_request(message: str) -> Refusal:
@@ -92,6 +92,7 @@ class Connection(web.RequestHandler):
         self.before_sale: Callable[[str], Awaitable[None]] | None = None
         self.limits = limits
         self.closing = False  # no request is served after the current one
+        self.ends_with_close = False  # if so, only a reset shows that the body was cut short
         self.busy = False
         self.task: asyncio.Task[None] | None = None
         self.read_deadline = self._loop.time() + limits.handshake_seconds
@@ -110,10 +111,10 @@ class Connection(web.RequestHandler):
     def close_after_reply(self) -> None:
         self.closing = True
 
-    def cut(self, reset: bool = False) -> None:
+    def cut(self) -> None:
         """Drops the connection for a reason of ours or the app's, which never earns a fee."""
         self._cut = True
-        if reset:
+        if self.ends_with_close:
             self.wire.reset()
         else:
             self.wire.abort()
@@ -130,11 +131,17 @@ class Connection(web.RequestHandler):
         if not self._arriving.is_eof():
             self._arriving.set_exception(CallerGone())
         if self.task and not self.task.done():
-            self.task.add_done_callback(lambda _: self._on_closed(self))
+            self.task.add_done_callback(self._forget)
             if not self.run_on:
                 self.task.cancel()
         else:
-            self._on_closed(self)
+            self._forget()
+
+    def _forget(self, _task: object = None) -> None:
+        # We are part of a cycle, so without this the bodies would wait for the garbage collector.
+        self.task, self._arriving = None, EMPTY_PAYLOAD
+        self._messages.clear()
+        self._on_closed(self)
 
     def data_received(self, data: bytes) -> None:
         if self._unparsable:
@@ -142,7 +149,13 @@ class Connection(web.RequestHandler):
         self._last_bytes = self._last_bytes[-6:] + data[-6:]
         parsed_before = self._request_count
         in_head = self._arriving.is_eof() and not self._upgraded
-        super().data_received(data)
+        try:
+            super().data_received(data)
+        except (IndexError, ValueError):  # from yarl, for some targets in absolute form
+            self._give_up_on_head(_bad_request(_NOT_A_PATH))
+            return
+        if self.busy and self._messages and self._is_far_behind():
+            self._pause_reading_for_buffer()
         if self._request_count != parsed_before:
             self._head_bytes = 0
             message, payload = self._messages[-1]
@@ -185,6 +198,8 @@ class Connection(web.RequestHandler):
             self._waiter.set_result(None)
 
     def check_deadline(self, now: float) -> None:
+        if self.busy:
+            self.wire.notice_hang_up()
         blocked_since = self.wire.blocked_since
         if blocked_since is not None and now - blocked_since > self.limits.stall_seconds:
             self.wire.reset()
@@ -205,46 +220,57 @@ class Connection(web.RequestHandler):
                 self._waiter = self._loop.create_future()
                 await self._waiter
                 self._waiter = None
-            message, payload = self._messages.popleft()
-            if self._parser:
-                self._parser.message_consumed()
-            if self._buffer_paused and len(self._messages) <= self._msg_queue_resume_size:
-                self._resume_reading_if_drained()
-
             self.busy = True
             self.read_deadline = NEVER
-            began = perf_counter()
-            reply = HttpReply(self, message, payload)
-            record = self.record = RequestRecord(datetime.now(UTC), reply.method)
-            try:
-                try:
-                    request = self._request(message, payload, reply)
-                except Refusal as refusal:
-                    self.closing = True
-                    record.code = refusal.code
-                    await reply.send(*refusal.render())
-                else:
-                    await self._server.handle(request, reply)
-            except CallerGone:
-                self.wire.abort()
-            except Exception as error:
-                log_bug(error)
-                await reply.fail()
-            finally:
-                self.run_on = False
-                record.ms = int((perf_counter() - began) * 1e6) / 1e3
-                self._server.observe(record)
-
-            if not payload.is_eof() and not self.closing:
-                await self._discard(payload)
+            await self._serve_next()
             self.busy = False
             wait = limits.head_seconds if self._head_bytes else limits.idle_seconds
             self.read_deadline = self._loop.time() + wait
         self.read_deadline = self._loop.time() + limits.head_seconds
         self.wire.linger()
 
+    async def _serve_next(self) -> None:
+        """A method of its own, so that an idle connection holds nothing of its last request."""
+        began = perf_counter()
+        message, payload = self._messages.popleft()
+        if self._parser:
+            self._parser.message_consumed()
+        if self._buffer_paused and not self._is_far_behind():
+            self._resume_reading_if_drained()
+
+        reply = HttpReply(self, message, payload)
+        record = self.record = RequestRecord(datetime.now(UTC), reply.method)
+        try:
+            try:
+                request = self._request(message, payload, reply)
+            except Refusal as refusal:
+                self.closing = True
+                record.code = refusal.code
+                await reply.send(*refusal.render())
+            else:
+                await self._server.handle(request, reply)
+        except CallerGone:
+            self.wire.abort()
+        except Exception as error:
+            log_bug(error)
+            await reply.fail()
+        finally:
+            self.run_on = False
+            record.ms = int((perf_counter() - began) * 1e6) / 1e3
+            self._server.observe(record)
+
+        if not payload.is_eof() and not self.closing:
+            await self._discard(payload)
+        if self._arriving is payload and not self.closing:
+            self._arriving = EMPTY_PAYLOAD
+
+    def _is_far_behind(self) -> bool:
+        """aiohttp bounds each pipelined body, but not all of them together."""
+        queued = sum(payload.total_bytes for _, payload in self._messages)
+        return queued > _READ_AHEAD_BYTES or len(self._messages) > self._msg_queue_resume_size
+
     def _request(
-        self, message: RawRequestMessage | _ErrInfo, payload: StreamReader, reply: "HttpReply"
+        self, message: RawRequestMessage | _ErrInfo, payload: StreamReader, reply: HttpReply
     ) -> Request:
         if isinstance(message, _ErrInfo):
             raise cast(Refusal, self._unparsable)
@@ -255,7 +281,7 @@ class Connection(web.RequestHandler):
         if message.version is not HttpVersion11 and message.version is not HttpVersion10:
             raise _bad_request("only HTTP/1.1 and HTTP/1.0 are spoken here")
         if target[0] != "/" or "#" in target or message.method == "CONNECT":
-            raise _bad_request("the request target must be a path, with no #")
+            raise _bad_request(_NOT_A_PATH)
 
         request = Request(message.method, target, headers, b"", self)
         fields = request.fields
@@ -266,7 +292,7 @@ class Connection(web.RequestHandler):
             request.body = b"" if payload is EMPTY_PAYLOAD else b"".join(payload._buffer)
             length: int | None = len(request.body)
         else:
-            length = None if coding else int(fields[b"content-length"])
+            length = None if coding else content_length(fields[b"content-length"])
             waiting = fields.get(b"expect", b"").lower() == b"100-continue" and not reply.http10
             request.body = reply.upload = Upload(self, payload, length, waiting)
         if length and length > self.limits.body_bytes:
@@ -302,146 +328,3 @@ class Connection(web.RequestHandler):
         if self.wire.is_closing():
             self.gone = not self._cut
             raise CallerGone
-
-
-class Upload:
-    """A request body on its way in."""
-
-    def __init__(
-        self, connection: Connection, payload: StreamReader, length: int | None, waiting: bool
-    ) -> None:
-        self.length = length
-        self.awaits_continue = waiting  # the caller sends nothing until we ask
-        self._connection = connection
-        self._payload = payload
-
-    async def read(self) -> bytes:
-        connection = self._connection
-        if self.awaits_continue:
-            self.awaits_continue = False
-            connection.wire.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        deadline = asyncio.get_running_loop().time() + connection.limits.stall_seconds
-        connection.read_deadline = deadline
-        try:
-            piece = await self._payload.readany()
-        finally:
-            if connection.read_deadline == deadline:
-                connection.read_deadline = NEVER
-        if self._payload.total_bytes > connection.limits.body_bytes:
-            raise body_too_large(connection.limits.body_bytes)
-        return piece
-
-
-class Tunnel:
-    """What the caller sends after a WebSocket handshake, unparsed."""
-
-    length: int | None = None
-
-    def __init__(self, reader: StreamReader) -> None:
-        self._reader = reader
-
-    def feed_data(self, data: bytes) -> tuple[bool, bytes]:
-        self._reader.feed_data(data)
-        return False, b""
-
-    def feed_eof(self) -> None:
-        self._reader.feed_eof()
-
-    async def read(self) -> bytes:
-        return await self._reader.readany()
-
-
-class HttpReply:
-    """Writes a response with the headers given, plus only those that frame it."""
-
-    __slots__ = (
-        "_came_chunked",
-        "_chunked",
-        "_connection",
-        "_payload",
-        "http10",
-        "method",
-        "started",
-        "upload",
-    )
-
-    def __init__(
-        self, connection: Connection, message: RawRequestMessage | _ErrInfo, payload: StreamReader
-    ) -> None:
-        self.started = False
-        self.upload: Upload | None = None
-        self._connection = connection
-        self._payload = payload
-        self._chunked = False
-        if isinstance(message, _ErrInfo):
-            self.method, self.http10, self._came_chunked = "OTHER", False, False
-        else:
-            self._came_chunked = message.chunked
-            self.method, self.http10 = message.method, message.version is HttpVersion10
-            if message.should_close or self.http10:
-                connection.closing = True
-
-    async def send(
-        self, status: int, headers: Headers, body: bytes, more: bool = False, reason: bytes = b""
-    ) -> None:
-        connection = self._connection
-        lines = render(headers)
-        if status == 101:
-            lines += b"Connection: Upgrade\r\nUpgrade: websocket\r\n"
-        elif self.method == "HEAD" or status in (204, 304):
-            body = b""
-        elif b"\ncontent-length:" not in b"\n" + lines.lower():
-            if not more:
-                lines += b"Content-Length: %d\r\n" % len(body)
-            elif not self.http10:
-                self._chunked = True
-                lines += b"Transfer-Encoding: chunked\r\n"
-        if self.upload:
-            self._decide_on_unread_body(self.upload)
-        if self._came_chunked and connection.may_have_had_trailers():
-            connection.closing = True
-        if connection.closing and status != 101:
-            lines += b"Connection: close\r\n"
-
-        # A long body follows apart, so that we know exactly when the head has left.
-        rest = b""
-        if self._chunked or len(body) > RECORD_BYTES:
-            body, rest = b"", body
-        phrase = reason or _PHRASES.get(status, b"")
-        wire = connection.wire
-        wire.write(b"HTTP/1.1 %d %b\r\n%b\r\n%b" % (status, phrase, lines, body))
-        if wire.blocked_since is not None or wire.is_closing():
-            await connection.drain()
-        self.started = True
-        connection.record.status = status
-        if rest:
-            await self.write(rest, more)
-
-    def _decide_on_unread_body(self, upload: Upload) -> None:
-        if not self._payload.is_eof():
-            small = upload.length is not None and upload.length <= _WORTH_DISCARDING_BYTES
-            if upload.awaits_continue or not small:
-                self._connection.closing = True
-        upload.awaits_continue = False
-
-    async def write(self, piece: bytes, more: bool) -> None:
-        if self._chunked:
-            piece = b"%x\r\n%b\r\n" % (len(piece), piece) if piece else b""
-            if not more:
-                piece += b"0\r\n\r\n"
-        self._connection.wire.write(piece)
-        await self._connection.drain()
-
-    def abort(self) -> None:
-        self._connection.closing = True
-        self._connection.cut(reset=self.http10)  # there, any close looks like the body's end
-
-    async def fail(self) -> None:
-        self._connection.closing = True
-        try:
-            if self.started:
-                self.abort()
-            else:
-                await self.send(*Refusal(500, "internal_error", "internal error").render())
-        except CallerGone:
-            pass

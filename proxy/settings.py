@@ -75,6 +75,7 @@ class Limits(Section, frozen=True):
     first_byte_seconds: Seconds = 15 * 60  # a model may think for minutes before it answers
     stall_seconds: Seconds = 5 * 60
     drain_seconds: Seconds = 25  # inside the 30 s that most supervisors allow after SIGTERM
+    replace_seconds: Seconds = 15 * 60  # a reprice must not cut a call that may take this long
     body_bytes: Count = 1024 * MIB
     wasm_body_bytes: Annotated[int, Meta(ge=1, le=64 * MIB)] = 8 * MIB  # it is held in memory
     mcp_body_bytes: Annotated[int, Meta(ge=1, le=64 * MIB)] = 4 * MIB  # likewise

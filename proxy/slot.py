@@ -18,7 +18,7 @@ from tollhouse.proxy.load_store import LoadStore, Record
 from tollhouse.proxy.loads import Load, LoadError
 from tollhouse.proxy.logs import log
 from tollhouse.proxy.runtimes.catalogue import Runtimes
-from tollhouse.proxy.tasks import cancel, finish
+from tollhouse.proxy.tasks import Tasks, cancel, finish
 
 _LONGEST_BACKOFF = 30.0  # seconds between restarts; an app that lives this long starts afresh
 
@@ -29,7 +29,7 @@ class Surroundings:
     store: LoadStore
     runtimes: Runtimes
     publish: Callable[[], Awaitable[None]]
-    drain: Callable[[str], Awaitable[None]]
+    drain: Callable[[str, float], Awaitable[None]]
     check_hostname: Callable[[Load], None]
 
 
@@ -83,6 +83,7 @@ class Slot:
         self._turn = asyncio.Lock()
         self._freezing = asyncio.Lock()
         self._loads: set[asyncio.Task[None]] = set()
+        self._retiring = Tasks()
         self._keeper: asyncio.Task[None] | None = None
 
     @property
@@ -155,7 +156,7 @@ class Slot:
             await self._around.publish()
             await self._around.store.save()
             if serving and reason:
-                await self._around.drain(serving.run.instance)
+                await self._drain(serving)
                 await serving.pause(True)
         log("app_frozen" if reason else "app_resumed", app=self.name)
 
@@ -166,12 +167,14 @@ class Slot:
             task.cancel()
         async with self._turn, self._keeper_relieved():
             await self._forget()
+            await cancel(self._retiring)
         log("app_unloaded", app=self.name)
 
     async def shut_down(self) -> None:
         """Stops the app, to be started again by the next manager process."""
         await cancel(self._loads)
         await cancel([self._keeper])
+        await cancel(self._retiring)
         if self.serving:
             await self._stop(self.serving)
 
@@ -272,15 +275,28 @@ class Slot:
             self._record().run = new.run
             await self._around.publish()
         log("app_loaded", app=self.name, image=new.package.reference)
-        await self._save_if_possible()
         if old:
-            await self._around.drain(old.run.instance)
-            await self._stop(old)
+            self._retiring.start(self._retire(old))
+        await self._save_if_possible()
+
+    async def _retire(self, old: Deployment) -> None:
+        """Waits for long calls too, without holding up the next load. An unload hurries it."""
+        try:
+            await self._around.drain(old.run.instance, self._around.config.limits.replace_seconds)
+        finally:
+            await finish(self._dismiss(old))
+
+    async def _dismiss(self, old: Deployment) -> None:
+        await self._drain(old)
+        await self._stop(old)
+
+    async def _drain(self, deployment: Deployment) -> None:
+        await self._around.drain(deployment.run.instance, self._around.config.limits.drain_seconds)
 
     async def _take_down(self, deployment: Deployment) -> None:
         deployment.down = True
         await self._around.publish()
-        await self._around.drain(deployment.run.instance)
+        await self._drain(deployment)
         await deployment.stop()
 
     async def _forget(self, leaving: Attempt | None = None) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import select
 import socket
 import struct
 from collections import deque
@@ -12,6 +13,7 @@ from OpenSSL import SSL
 
 RECORD_BYTES = 16384  # the most that one TLS record carries
 _RECORDS_A_TURN = 16  # then other connections get their turn
+_PEER_CLOSED = getattr(select, "POLLRDHUP", select.POLLHUP)  # only Linux has the first
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
@@ -138,6 +140,14 @@ class TlsTransport(asyncio.Transport):
         if not self._reading and not self._closing:
             self._reading = True
             self._loop.add_reader(self._descriptor, self._read)
+
+    def notice_hang_up(self) -> None:
+        """While reading is paused nothing else would, and a write would still seem to succeed."""
+        if not self._reading and not self._closing:
+            watch = select.poll()
+            watch.register(self._descriptor, _PEER_CLOSED)
+            if watch.poll(0):
+                self._finish(ConnectionResetError())
 
     def is_reading(self) -> bool:
         return self._reading

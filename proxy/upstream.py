@@ -35,6 +35,7 @@ class Pool:
         self.limits = limits
         self.loop = asyncio.get_running_loop()
         self.deadlines = Deadlines(min(limits.first_byte_seconds, limits.stall_seconds))
+        self.connections: set[AppConnection] = set()
         self.idle: dict[AppConnection, None] = {}  # in the order that they were freed
         self.closed = False
         self._target = target
@@ -63,8 +64,9 @@ class Pool:
 
     def close(self) -> None:
         self.closed = True
-        for connection in list(self.idle):
-            connection.drop()
+        for connection in list(self.connections):
+            # Otherwise the app's being stopped would pass for the end of a body with no length.
+            connection.fail(AppFault("the app was stopped"))
 
 
 class _Unwanted(Exception):
@@ -87,7 +89,7 @@ class AppConnection(asyncio.Protocol):
         self.on_body = self._pieces.append
         self._parser = httptools.HttpResponseParser(self)
         self._request: Request | None = None
-        self._fault: Exception | None = None
+        self.fault: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._writable: asyncio.Future[None] | None = None
         self._upload: asyncio.Task[None] | None = None
@@ -102,7 +104,6 @@ class AppConnection(asyncio.Protocol):
 
     def begin(self, request: Request, header_lines: bytes) -> asyncio.Future[None]:
         """Sends the request. The result is ready when the final head, or a fault, has arrived."""
-        self.raise_any_fault()
         if self._transport.is_closing():
             raise AppFault("the app closed the connection", reached=False)
         self._request = request
@@ -140,7 +141,7 @@ class AppConnection(asyncio.Protocol):
                     limits.stall_seconds if self.status else limits.first_byte_seconds
                 )
         except (Refusal, CallerGone) as error:
-            self._fail(error)
+            self.fail(error)
             return
         if chunked and not self._transport.is_closing():
             self._transport.write(b"0\r\n\r\n")
@@ -161,7 +162,10 @@ class AppConnection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._pool.connections.add(self)
         self._pool.deadlines.watch(self)
+        if self._pool.closed:
+            self._drop()
 
     def data_received(self, data: bytes) -> None:
         pieces_before = len(self._pieces)
@@ -173,7 +177,7 @@ class AppConnection(asyncio.Protocol):
         except httptools.HttpParserUpgrade as upgrade:
             self._open_tunnel(data[upgrade.args[0] :])
         except httptools.HttpParserError:
-            self._fail(AppFault("the app's answer is not valid HTTP"))
+            self.fail(AppFault("the app's answer is not valid HTTP"))
         if not self.complete:
             self._bound_memory(len(data), len(self._pieces) > pieces_before)
         if self.status:
@@ -182,7 +186,7 @@ class AppConnection(asyncio.Protocol):
     def _bound_memory(self, received: int, had_body: bool) -> None:
         self._bytes_without_body = 0 if had_body else self._bytes_without_body + received
         if self._bytes_without_body > _MAX_HEAD_BYTES:
-            self._fail(AppFault("the head of the app's answer is too large"))
+            self.fail(AppFault("the head of the app's answer is too large"))
         elif had_body:
             self._untaken_bytes += received
             if self._untaken_bytes > _MAX_UNTAKEN_BYTES and not self._transport.is_closing():
@@ -231,7 +235,7 @@ class AppConnection(asyncio.Protocol):
         request = self._request
         protocols = [value.lower() for name, value in self.headers if name.lower() == b"upgrade"]
         if self.status or not (request and request.websocket) or protocols != [b"websocket"]:
-            self._fail(AppFault("the app switched protocols unasked"))
+            self.fail(AppFault("the app switched protocols unasked"))
             return
         self.status = 101
         self._tunnel = True
@@ -240,23 +244,24 @@ class AppConnection(asyncio.Protocol):
         self._upload = self._loop.create_task(self._send_body(cast(BodyStream, request.body)))
 
     def eof_received(self) -> None:
-        if self.status and not self._framed and not self._fault:
+        if self.status and not self._framed and not self.fault:
             self.complete = True
-        self._fail(AppFault("the app closed the connection early"))
+        self.fail(AppFault("the app closed the connection early"))
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._fail(AppFault("the connection to the app broke"))
+        self.fail(AppFault("the connection to the app broke"))
         self.resume_writing()
+        self._pool.connections.discard(self)
         self._pool.deadlines.forget(self)
 
     def check_deadline(self, now: float) -> None:
         if now > self._deadline:
-            self._fail(AppFault("the app stalled", timed_out=True))
+            self.fail(AppFault("the app stalled", timed_out=True))
 
-    def _fail(self, fault: Exception) -> None:
-        if not self.complete and not self._fault:
-            self._fault = fault
-        self.drop()
+    def fail(self, fault: Exception) -> None:
+        if not self.complete and not self.fault:
+            self.fault = fault
+        self._drop()
         self._wake()
 
     def _wake(self) -> None:
@@ -269,8 +274,8 @@ class AppConnection(asyncio.Protocol):
     # The answer, as it is read.
 
     def raise_any_fault(self) -> None:
-        if self._fault:
-            raise self._fault
+        if self.fault:
+            raise self.fault
 
     def take(self) -> bytes:
         body = b"".join(self._pieces)
@@ -292,7 +297,7 @@ class AppConnection(asyncio.Protocol):
             # If it had not finished, the app would take the next request for the rest of it.
             self._reusable = not self._upload.cancel() and self._reusable
             self._upload = None
-        self._request = self._fault = None
+        self._request = self.fault = None
         sent_all = not self._writable and not self._transport.get_write_buffer_size()
         if (
             self.complete
@@ -305,9 +310,9 @@ class AppConnection(asyncio.Protocol):
         else:
             self.complete = True
             self._pieces.clear()
-            self.drop()
+            self._drop()
 
-    def drop(self) -> None:
+    def _drop(self) -> None:
         self._reusable = False
         self._pool.idle.pop(self, None)
         self._transport.abort()

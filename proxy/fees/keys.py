@@ -59,8 +59,12 @@ def claim(
     )
     if inserted.rowcount:
         return None
+    return find(connection, key) or TooManyKeys()
+
+
+def find(connection: Connection, key: bytes) -> Holder | None:
     row = connection.execute("SELECT call_id, request FROM keys WHERE id = ?", (key,)).fetchone()
-    return Holder(row[0], row[1], fetch(connection, answer_id(row[0]))) if row else TooManyKeys()
+    return Holder(row[0], row[1], fetch(connection, answer_id(row[0]))) if row else None
 
 
 def answer_id(call_id: str) -> bytes:

@@ -231,6 +231,13 @@ class FeeStore:
             raise Refusal(503, "too_many_keys", message, retry_after(30))
         return holder
 
+    async def find_key(self, key: bytes) -> keys.Holder | None:
+        holder = await self.read(partial(keys.find, key=key))
+        if holder and holder.answer is None:
+            await self.collect()
+            return await self.read(partial(keys.find, key=key))
+        return holder
+
     async def fetch_kept(self, name: bytes) -> bytes | None:
         await self.collect()
         return await self.read(lambda connection: keys.fetch(connection, name))

@@ -93,6 +93,7 @@ def test_forms_of_one_label(label):
         ("[]", "must be an object"),
         ('{"tools": {}}', "`tools` must be a list"),
         ('{"tools": [{"endpoint": "/a"}]}', r"`tools\[0\].name` must be"),
+        ('{"tools": [{"name": " "}]}', r"`tools\[0\].name` must be"),
         ('{"tools": [], "tools": []}', '"tools" appears twice'),
         ('{"Tools": []}', "write `tools`"),
         ('{"a": NaN}', "not a JSON number"),

@@ -1,13 +1,18 @@
 """Each way that an approved call can end, and what it costs."""
 
+import contextlib
+import errno
 import http.client
+import os
 import socket
 import struct
 import threading
 
 import pytest
 
-from tests.support.manager import eventually, read_response
+from tests.support.manager import encode_request, eventually, read_response
+
+FIN_WAIT1 = 4  # the TCP state until the other end has had our close
 
 
 @pytest.fixture(scope="module", params=[1, 2], ids=["one worker", "two workers"])
@@ -174,3 +179,46 @@ def test_a_pull_sees_every_call_answered_before_it(manager):
         with manager.begin() as sock:
             read_response(sock)
             assert len(manager.fees()) == expected
+
+
+@pytest.mark.parametrize(
+    "behind",
+    [encode_request("GET", "/free") * 40, encode_request("POST", "/free", body=bytes(150_000))],
+    ids=["many requests", "an upload"],
+)
+def test_leaving_is_noticed_even_while_we_have_stopped_reading(manager, behind):
+    left = threading.Event()
+    manager.app.script = lambda seen: (left.wait(30), seen.answer())
+    with manager.begin() as sock:
+        eventually(lambda: manager.app.requests)
+        sock.sendall(behind)
+        sock.shutdown(socket.SHUT_WR)
+        eventually(lambda: sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0] != FIN_WAIT1)
+        left.set()
+        assert fees_at_rest(manager) == 0
+
+
+def unstated_length(seen):
+    seen.send(b"HTTP/1.0 200 OK\r\n\r\npart")
+
+
+def test_a_stream_that_an_unload_cuts_is_free_and_never_looks_complete(deploy):
+    manager = deploy(limits={"drain_seconds": 0.2})
+    manager.app.script = unstated_length
+    with manager.begin() as sock:
+        assert sock.recv(12) == b"HTTP/1.1 200"
+        manager.admin("DELETE", "/api/v1/containers/browser")
+        with contextlib.suppress(OSError):
+            manager.app.requests[0].close()
+        assert not sock.makefile("rb").read().endswith(b"0\r\n\r\n")
+    assert fees_at_rest(manager) == 0
+
+
+def test_an_http_1_0_stream_that_a_shutdown_cuts_is_reset(deploy):
+    manager = deploy(limits={"drain_seconds": 0.2})
+    manager.app.script = unstated_length
+    with manager.connect() as sock, socket.socket(fileno=os.dup(sock.fileno())) as raw:
+        sock.sendall(b"GET /free HTTP/1.0\r\nHost: localhost\r\n\r\n")
+        assert sock.recv(12) == b"HTTP/1.1 200"
+        manager.stop()
+        assert raw.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) == errno.ECONNRESET

@@ -5,6 +5,7 @@ import contextlib
 import os
 import random
 import signal
+import socket
 import time
 from pathlib import Path
 
@@ -115,3 +116,23 @@ def test_a_freeze_reaches_every_worker_before_it_is_reported(deploy):
     for frozen, status in ((True, 503), (False, 200)) * 3:
         manager.admin("POST", "/api/v1/containers/browser/freeze", {"frozen": frozen})
         assert {manager.pay().status for _ in range(6)} == {status}
+
+
+def test_a_worker_that_starts_during_shutdown_takes_no_calls(deploy):
+    manager = deploy(workers=2)
+    manager.app.script = lambda seen: seen.wait_for_hang_up()
+    survivor, victim = worker_pids(manager)
+    os.kill(victim, signal.SIGSTOP)
+    with manager.begin():  # only the survivor can have taken it, and it keeps the drain open
+        eventually(lambda: manager.app.requests)
+        os.kill(victim, signal.SIGKILL)
+        children = Path(f"/proc/{manager.process.pid}/task/{manager.process.pid}/children")
+        eventually(lambda: set(map(int, children.read_text().split())) - {survivor, victim})
+        manager.process.terminate()
+        eventually(lambda: len(worker_pids(manager)) == 3)
+        with (
+            pytest.raises(OSError),
+            socket.create_connection(("127.0.0.1", manager.port), 1) as sock,
+        ):
+            manager.tls.wrap_socket(sock, server_hostname="localhost")
+    assert manager.process.wait(60) == 0

@@ -153,7 +153,7 @@ def test_five_thousand_idle_or_dribbling_connections(deploy):
     if hard < 6000:
         unavailable("this test needs 6,000 file descriptors")
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2**20), hard))
-    manager = deploy(limits={"handshake_seconds": 8, "head_seconds": 8})
+    manager = deploy(limits={"handshake_seconds": 5, "head_seconds": 5})
     with contextlib.ExitStack() as crowd:
         for number in range(5000):
             if number % 10 == 0:

@@ -5,6 +5,7 @@ import hashlib
 import queue
 import random
 import threading
+import time
 
 import aiohttp
 import pytest
@@ -151,12 +152,31 @@ def test_request_trailers_reach_neither_the_app_nor_the_next_request(manager):
         (b"public, max-age=60", "private, max-age=60"),
         (b"s-maxage=60,PUBLIC", "private"),
         (b"no-store", "no-store"),
+        (b"", "private"),
     ],
 )
 def test_a_paid_answer_is_never_public(manager, sent, relayed):
-    manager.app.script = lambda seen: seen.answer(headers=[(b"Cache-Control", sent)])
-    assert manager.pay().headers["Cache-Control"] == relayed
-    assert manager.pay("/free").headers["Cache-Control"] == sent.decode()
+    headers = [(b"CDN-Cache-Control", b"public"), *[(b"Cache-Control", sent)] * bool(sent)]
+    manager.app.script = lambda seen: seen.answer(headers=headers)
+    paid, free = manager.pay().headers, manager.pay("/free").headers
+    assert (paid["Cache-Control"], paid["CDN-Cache-Control"]) == (relayed, None)
+    assert (free.get("Cache-Control", ""), free["CDN-Cache-Control"]) == (sent.decode(), "public")
+
+
+def test_a_length_may_have_any_number_of_leading_zeros(manager):
+    zeros = b"0" * 5000
+
+    def script(seen):
+        seen.send(b"HTTP/1.1 200 OK\r\nContent-Length: %b2\r\n\r\n" % zeros)
+        time.sleep(0.05)  # so that the head arrives alone
+        seen.send(b"ok")
+
+    manager.app.script = script
+    headers = {"Content-Length": f"{zeros.decode()}2", "X-Billing-Receipt": "request"}
+    with manager.begin(headers=headers | {"Expect": "100-continue"}, body=b"") as sock:
+        read_until(sock, b"Continue\r\n\r\n")
+        sock.sendall(b"hi")
+        assert b"X-Billing-Receipt" in read_until(sock, b"\r\n\r\nok")
 
 
 def test_a_free_head_is_answered_at_once_with_its_length(manager):

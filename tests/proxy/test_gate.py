@@ -111,7 +111,16 @@ def test_no_spelling_or_method_is_free(manager, method, target):
 
 
 @pytest.mark.parametrize(
-    "target", ["/browse%", "/browse%00", "/browse#x", "/free?a#b", "*", "https://localhost/browse"]
+    "target",
+    [
+        "/browse%",
+        "/browse%00",
+        "/browse#x",
+        "/free?a#b",
+        "*",
+        "https://localhost/browse",
+        "http://[a]@/",
+    ],
 )
 def test_an_unreadable_target_is_a_bad_request(manager, target):
     assert manager.request("OPTIONS" if target == "*" else "POST", target).status == 400

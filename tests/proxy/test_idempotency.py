@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.manager import eventually
+from tests.support.manager import eventually, tool
 
 MIB = 1024 * 1024
 
@@ -96,7 +96,7 @@ def abandon(manager, key, size, status=200):
     before = len(manager.app.requests)
     with manager.begin(headers=key):
         eventually(lambda: len(manager.app.requests) > before)
-    assert manager.pay(headers=key).status == 409
+    assert manager.pay(headers=key).code in ("idempotency_conflict", "billing_backlog")
     left.set()
     manager.settle_down()
 
@@ -174,3 +174,23 @@ def test_a_key_expires(deploy, key):
     manager.pay(headers=key)
     eventually(lambda: not manager.pay(headers=key).headers["Idempotent-Replayed"])
     assert counts(manager) == (2, 2)
+
+
+def test_an_answer_that_was_paid_for_can_always_be_collected(deploy, key):
+    manager = deploy(fees={"capacity": 1})
+
+    def collected():
+        return manager.pay(headers=key).headers["Idempotent-Replayed"] == "true"
+
+    abandon(manager, key, 9)
+    assert manager.pay().code == "billing_backlog" and collected()
+    manager.acknowledge_all()
+    manager.admin("PUT", "/api/v1/blocked-payers", {"version": 1, "payers": ["payer"]})
+    assert manager.pay().code == "payer_refused" and collected()
+
+    manager.admin("PUT", "/api/v1/blocked-payers", {"version": 2, "payers": []})
+    manager.config["apps"] = [manager.entry({"tools": [tool("browse", 9000)]})]
+    manager.restart()
+    assert manager.pay().code == "approval_mismatch" and collected()
+    assert manager.pay(headers=key, credits=1).code == "approval_mismatch"
+    assert counts(manager) == (1, 0)

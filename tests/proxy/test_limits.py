@@ -4,6 +4,7 @@ import contextlib
 import socket
 import threading
 import time
+from pathlib import Path
 
 import pytest
 
@@ -142,3 +143,36 @@ def test_sigterm_lets_calls_finish_and_cuts_those_that_will_not(deploy, workers)
         assert not endless.makefile("rb").read().endswith(b"0\r\n\r\n")
     manager.start()
     assert [fee["call_id"] for fee in manager.fees()] == [paid.headers["X-Billing-Call-Id"]]
+
+
+def resident_megabytes(manager):
+    return int(Path(f"/proc/{manager.process.pid}/statm").read_text().split()[1]) * 4096 / 1e6
+
+
+def test_a_finished_requests_body_is_not_held(deploy):
+    manager = deploy()
+    junk = encode_request(
+        "POST", "/__privasys/mcp", {"Content-Type": "application/json"}, bytes(4_000_000)
+    )
+    before = resident_megabytes(manager)
+    with contextlib.ExitStack() as stack:
+        for number in range(60):
+            sock = stack.enter_context(manager.connect())
+            sock.sendall(junk)
+            assert read_response(sock).status == 400
+            if number % 2:
+                sock.close()
+        assert resident_megabytes(manager) - before < 50
+
+
+def test_pipelined_bodies_wait_in_the_kernel(deploy):
+    manager = deploy(limits={"drain_seconds": 0.1})
+    manager.app.script = lambda seen: seen.wait_for_hang_up()
+    before = resident_megabytes(manager)
+    with contextlib.ExitStack() as stack:
+        for _ in range(10):
+            sock = stack.enter_context(manager.begin("/free"))
+            sock.settimeout(0.2)
+            with contextlib.suppress(TimeoutError):
+                sock.sendall(encode_request("POST", "/free", body=bytes(250_000)) * 31)
+        assert resident_megabytes(manager) - before < 25

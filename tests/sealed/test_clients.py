@@ -8,7 +8,7 @@ import pytest
 
 import tollhouse
 from tests.sealed.peer import Session, pin_of, voucher
-from tests.support.manager import tool
+from tests.support.manager import eventually, tool
 from tests.support.shared import shared_data
 
 TOOLS = [
@@ -45,6 +45,26 @@ def test_a_paid_call(manager, connect):
 def test_a_get_tool_with_a_placeholder(manager, connect):
     assert connect().call("item", {"id": "a b", "q": "x&y"}).charged == 70
     assert [seen.target for seen in manager.app.requests] == ["/items/a%20b?q=x%26y"]
+
+
+@pytest.mark.parametrize("steering", ["..", "../browse", "a;b", "a\\b", "%2F", " "])
+def test_a_placeholder_cannot_steer_the_call(manager, connect, steering):
+    assert connect().call("item", {"id": steering}).error == "BadRequest"
+    assert manager.app.requests == []
+
+
+def test_another_payer_cannot_take_over_an_unknown_reservation(manager, gateway):
+    finish, budget, tokens = threading.Event(), tollhouse.Budget(5000), [manager.token()]
+    manager.app.script = lambda seen: (finish.wait(60), seen.answer())
+    options = {"token": lambda: tokens[-1], "consent": tollhouse.Consent(budget=budget)}
+    with tollhouse.SealedClient(gateway.url, pin_of(manager), ca=gateway.ca, **options) as client:
+        with pytest.raises(tollhouse.OutcomeUnknown):
+            client.call("browse", idempotency_key="order", timeout=0.2)
+        finish.set()
+        tokens.append(manager.token("another payer"))
+        with pytest.raises(tollhouse.ConsentRefused):
+            client.call("browse", idempotency_key="order")
+    eventually(manager.fees)
 
 
 @pytest.mark.parametrize("status", [204, 302, 401, 500])

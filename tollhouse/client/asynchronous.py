@@ -255,7 +255,7 @@ class _Call:
                 offer = priced_offer(link.attestation.served, self._message, link.attestation)
                 own = "authorization" in self._message.names
                 authorization = b"" if own else await self._client._authorization()
-                payer = _payer_of(authorization, self._options.get("headers")) if offer else None
+                payer = payer_of(authorization, self._options.get("headers")) if offer else None
                 same = offer and self._hold and offer.same_terms(self._hold.offer)
                 if not (same and payer == self._payer):
                     self.withdraw()
@@ -344,7 +344,7 @@ def priced_offer(served: Served | None, message: Message, attestation: Attestati
     return Offer(tool, tool.price.credits, attestation) if tool and tool.price else None
 
 
-def _payer_of(authorization: bytes, headers: Mapping[str, str] | None) -> Hashable:
+def payer_of(authorization: bytes, headers: Mapping[str, str] | None) -> Hashable:
     """Whom a call's tokens name. A key is one payer's: under it, another would be charged anew."""
     own = {name.lower(): value for name, value in _credentials(headers).items()}
     sent = {"authorization": authorization.decode()} | own

@@ -159,8 +159,10 @@ export class SealedClient {
     const unplaced = new Map(Object.entries(parameters).filter(([, v]) => v !== undefined));
     const path = tool.endpoint.replace(/\{([^{}/]+)\}/g, (_, part) => {
       const value = String(parameters[part] ?? "");
-      // ".." would lead to another tool's route.
-      if (/^\.*$/.test(value)) throw new BadRequest(`the tool ${name} needs "${part}"`);
+      // A router might take any of these for structure, and so reach another tool's route.
+      if (/[/\\;]|%[0-9a-f]{2}|^[.\s]*$/i.test(value)) {
+        throw new BadRequest(`the tool ${name} needs "${part}", as one segment of a path`);
+      }
       unplaced.delete(part);
       return encodeURIComponent(value);
     });

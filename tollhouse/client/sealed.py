@@ -18,6 +18,7 @@ from tollhouse.client.asynchronous import (
     RequestOptions,
     Token,
     _check_names,
+    payer_of,
     priced_offer,
 )
 from tollhouse.client.attesting import DOCUMENT_BYTES, Attestation, read_price_list
@@ -90,12 +91,15 @@ class AsyncSealedClient(AsyncClient):
             raise BadRequest("HEAD requests and receipts need an attested connection: use a Client")
         offer = priced_offer(await self._price_list(), message, _UNATTESTED)
         key, hold = options.get("idempotency_key"), None
+        authorization = b"" if "authorization" in message.names else await self._authorization()
         if offer:
             key = key or secrets.token_hex(16)
             consent = options.get("consent") or self._consent
-            hold = await consent.approve(offer, (self._origin, message.method, message.target, key))
+            payer = payer_of(authorization, options.get("headers"))
+            call = self._origin, message.method, message.target, key, payer
+            hold = await consent.approve(offer, call)
         try:
-            headers = await self._sealed_headers(message, key, hold)
+            headers = _sealed_headers(message.head + authorization, key, hold)
             timeout = options.get("timeout") or self._timeout
             answer = await self._exchange(message, headers, key, hold, timeout)
         except BaseException:
@@ -134,19 +138,6 @@ class AsyncSealedClient(AsyncClient):
                 raise ConnectionFailed(f"{self._origin} does not announce sealed billing")
             self._served = served
         return self._served
-
-    async def _sealed_headers(
-        self, message: Message, key: str | None, hold: Hold | None
-    ) -> dict[str, str]:
-        lines = message.head
-        if "authorization" not in message.names:
-            lines += await self._authorization()
-        if key:
-            lines += header_line("Idempotency-Key", key)
-        if hold:
-            lines += b"X-Billing-Approved: %d credits\r\n" % hold.offer.credits
-        fields = (line.partition(": ") for line in lines.decode("latin-1").split("\r\n")[1:-1])
-        return {name.lower(): value for name, _, value in fields}
 
     async def _exchange(
         self,
@@ -198,6 +189,15 @@ class SealedClient(Client):
 
     def __init__(self, url: str, session_key: str, **settings: Unpack[SealedSettings]) -> None:
         self._drive(AsyncSealedClient(url, session_key, **settings))
+
+
+def _sealed_headers(lines: bytes, key: str | None, hold: Hold | None) -> dict[str, str]:
+    if key:
+        lines += header_line("Idempotency-Key", key)
+    if hold:
+        lines += b"X-Billing-Approved: %d credits\r\n" % hold.offer.credits
+    fields = (line.partition(": ") for line in lines.decode("latin-1").split("\r\n")[1:-1])
+    return {name.lower(): value for name, _, value in fields}
 
 
 def _check_size(method: str, head: RequestHead, body: bytes) -> None:
