@@ -60,7 +60,8 @@ def nginx(rig: Rig, app_port: int) -> Door:
         server {{
             listen 127.0.0.1:{port} ssl backlog=4096;
             ssl_certificate {chain}; ssl_certificate_key {key};
-            ssl_protocols TLSv1.3; ssl_session_tickets off; ssl_session_cache off;
+            ssl_protocols TLSv1.3; ssl_ecdh_curve X25519:prime256v1;
+            ssl_session_tickets off; ssl_session_cache off;
             location / {{
                 proxy_pass http://app; proxy_http_version 1.1; proxy_set_header Connection "";
                 proxy_buffering off; proxy_request_buffering off; proxy_buffer_size 64k;

@@ -116,9 +116,11 @@ class Rig(contextlib.ExitStack):
                 listen 127.0.0.1:{self.app_port} backlog=4096;
                 location / {{ {answer} }}
                 location = /download {{ root {self.folder}; }}
-                # Mirroring makes nginx read the whole body before it answers.
-                location = /upload {{ mirror /free; try_files /none @uploaded; }}
-                location @uploaded {{ {answer} }}
+                # Proxying to itself makes nginx read the whole body before it answers.
+                location = /upload {{
+                    proxy_pass http://127.0.0.1:{self.app_port}/free;
+                    proxy_pass_request_body off; proxy_set_header Content-Length "";
+                }}
             }}""",
         )
 

@@ -101,6 +101,7 @@ class Connection(web.RequestHandler):
         self._on_closed = on_closed
         self._cut = False
         self._arriving: StreamReader = EMPTY_PAYLOAD  # the body of the last request parsed
+        self._said_all = False  # the caller has promised to send nothing more
         self._head_bytes = 0
         self._last_bytes = b""
         self._unparsable: Refusal | None = None
@@ -227,7 +228,10 @@ class Connection(web.RequestHandler):
             wait = limits.head_seconds if self._head_bytes else limits.idle_seconds
             self.read_deadline = self._loop.time() + wait
         self.read_deadline = self._loop.time() + limits.head_seconds
-        self.wire.linger()
+        if self._said_all:
+            self.wire.close()
+        else:
+            self.wire.linger()
 
     async def _serve_next(self) -> None:
         """A method of its own, so that an idle connection holds nothing of its last request."""
@@ -261,8 +265,9 @@ class Connection(web.RequestHandler):
 
         if not payload.is_eof() and not self.closing:
             await self._discard(payload)
-        if self._arriving is payload and not self.closing:
+        if self._arriving is payload and payload.is_eof():
             self._arriving = EMPTY_PAYLOAD
+            self._said_all = reply.asked_to_close
 
     def _is_far_behind(self) -> bool:
         """aiohttp bounds each pipelined body, but not all of them together."""

@@ -28,6 +28,7 @@ class HttpReply:
         "_chunked",
         "_connection",
         "_payload",
+        "asked_to_close",
         "http10",
         "method",
         "started",
@@ -44,9 +45,11 @@ class HttpReply:
         self._chunked = False
         if isinstance(message, _ErrInfo):
             self.method, self.http10, self._came_chunked = "OTHER", False, False
+            self.asked_to_close = False
         else:
             self._came_chunked = message.chunked
             self.method, self.http10 = message.method, message.version is HttpVersion10
+            self.asked_to_close = message.should_close
             if message.should_close or self.http10:
                 connection.closing = True
 

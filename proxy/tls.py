@@ -5,7 +5,9 @@ import contextlib
 import select
 import socket
 import struct
+import threading
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from cryptography.hazmat.bindings.openssl.binding import Binding
@@ -15,6 +17,25 @@ RECORD_BYTES = 16384  # the most that one TLS record carries
 _RECORDS_A_TURN = 16  # then other connections get their turn
 _PEER_CLOSED = getattr(select, "POLLRDHUP", select.POLLHUP)  # only Linux has the first
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+_CORK = getattr(socket, "TCP_CORK", None)  # likewise
+# Post-quantum first, then the cheap curves. P-384 costs ten times as much, so it is a last resort.
+_GROUPS = b"*X25519MLKEM768/*X25519:P-256/P-384"
+
+# pyOpenSSL's `recv` and `send` cost more than the cryptography of a small call, so records go
+# through its binding, and only failures through its wrapper. Its major version is pinned.
+_openssl, _ffi = Binding.lib, Binding.ffi
+_ssl_read, _ssl_write = _openssl.SSL_read, _openssl.SSL_write
+
+
+class _Scratch(threading.local):
+    """Where one event loop decrypts to."""
+
+    def __init__(self) -> None:
+        buffer = _ffi.new("char[]", RECORD_BYTES * _RECORDS_A_TURN)
+        self.parts = buffer, _ffi.buffer(buffer)
+
+
+_scratch = _Scratch()
 
 
 def new_context() -> SSL.Context:
@@ -24,11 +45,13 @@ def new_context() -> SSL.Context:
     context.set_tls13_ciphersuites(
         b"TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384:TLS_CHACHA20_POLY1305_SHA256"
     )
+    if not _openssl.SSL_CTX_set1_curves_list(context._context, _GROUPS):
+        raise RuntimeError("this OpenSSL lacks a key exchange that Tollhouse needs")
     context.set_options(SSL.OP_NO_TICKET | SSL.OP_CIPHER_SERVER_PREFERENCE)
     context.set_session_cache_mode(SSL.SESS_CACHE_OFF)
     context.set_mode(SSL.MODE_RELEASE_BUFFERS)
     # One call then writes many records, which saves a trip through Python for each.
-    context.clear_mode(Binding.lib.SSL_MODE_ENABLE_PARTIAL_WRITE)
+    context.clear_mode(_openssl.SSL_MODE_ENABLE_PARTIAL_WRITE)
     return context
 
 
@@ -47,77 +70,99 @@ class TlsTransport(asyncio.Transport):
         self.tls = tls
         self.blocked_since: float | None = None  # when the peer last took bytes, if any are unsent
         self._loop = asyncio.get_running_loop()
+        self._ssl = tls._ssl
+        self._buffer, self._buffer_view = _scratch.parts
         self._socket = sock
         self._descriptor = sock.fileno()
         self._protocol = protocol
         self._unsent: deque[bytes] = deque()
         self._reading = False
+        self._awaiting_room = False
         self._closing = False
         self._closed = False
         self._lingering = False
         self._established = False
-        self._loop.add_reader(self._descriptor, self._handshake)
+        self.resume_reading()
         self._loop.call_soon(self._handshake)
 
     def _handshake(self) -> None:
         if self._closed or self._established:
             return
+        self._await_room(None)
         try:
             self.tls.do_handshake()
         except SSL.WantReadError:
-            self._loop.remove_writer(self._descriptor)
+            pass
         except SSL.WantWriteError:
-            self._loop.add_writer(self._descriptor, self._handshake)
+            self._await_room(self._handshake)
         except SSL.Error as error:
-            self._finish(error)
+            self._finish(error.with_traceback(None))
         else:
             self._established = True
-            self._loop.remove_writer(self._descriptor)
-            self.resume_reading()
             self._protocol.connection_made(self)
 
-    def _read(self) -> None:
+    def _await_room(self, then: Callable[[], None] | None) -> None:
+        if then:
+            self._loop.add_writer(self._descriptor, then)
+        elif self._awaiting_room:
+            self._loop.remove_writer(self._descriptor)
+        self._awaiting_room = then is not None
+
+    def _readable(self) -> None:
+        if not self._established:
+            self._handshake()
+            return
         # OpenSSL reads no further than the record that it returns, so whatever is left keeps the
         # socket readable. A full record suggests that more follow.
-        records: list[bytes] = []
-        failure: SSL.Error | None = None
-        try:
-            records.append(self.tls.recv(RECORD_BYTES))
-            while len(records[-1]) == RECORD_BYTES and len(records) < _RECORDS_A_TURN:
-                records.append(self.tls.recv(RECORD_BYTES))
-        except (SSL.WantReadError, SSL.WantWriteError):
-            pass
-        except SSL.Error as error:
-            failure = error.with_traceback(None)
-        if records:
-            self._protocol.data_received(b"".join(records))
+        size = last = _ssl_read(self._ssl, self._buffer, RECORD_BYTES)
+        while last == RECORD_BYTES and size < len(self._buffer):
+            last = _ssl_read(self._ssl, self._buffer + size, RECORD_BYTES)
+            size += max(last, 0)
+        failure = None if last > 0 else self._failure(last)
+        if size > 0:
+            self._protocol.data_received(self._buffer_view[:size])
+        if failure is None:
+            return
         if isinstance(failure, SSL.ZeroReturnError):
             self._protocol.eof_received()
             self._finish(None)
-        elif failure:
+        else:
             self._finish(failure)
+
+    def _failure(self, result: int) -> SSL.Error | None:
+        """Why a read or write did not succeed, or None if it must only wait for the socket."""
+        try:
+            self.tls._raise_ssl_error(self._ssl, result)
+        except (SSL.WantReadError, SSL.WantWriteError):
+            pass
+        except SSL.Error as error:
+            return error.with_traceback(None)
+        return None
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
         if self._closing or not data:
             return
+        data = bytes(data)
         if self._unsent:
-            self._unsent.append(bytes(data))
+            self._unsent.append(data)
         elif not self._send(data) and not self._closed:
-            self._unsent.append(bytes(data))
+            self._unsent.append(data)
             self.blocked_since = self._loop.time()
-            self._loop.add_writer(self._descriptor, self._flush)
+            self._await_room(self._flush)
             self._protocol.pause_writing()
 
-    def _send(self, data: bytes | bytearray | memoryview) -> bool:
+    def _send(self, data: bytes) -> bool:
         """Whether all was sent. If not, OpenSSL remembers how far it got in these same bytes."""
-        try:
-            self.tls.send(data)
-        except SSL.WantWriteError:
-            return False
-        except SSL.Error as error:
-            self._finish(error.with_traceback(None))
-            return False
-        return True
+        size = len(data)
+        cork = _CORK if size > 2 * RECORD_BYTES else None  # or each record leaves by itself
+        if cork:
+            self._socket.setsockopt(socket.IPPROTO_TCP, cork, 1)
+        result: int = _ssl_write(self._ssl, data, size)
+        if result <= 0 and (failure := self._failure(result)):
+            self._finish(failure)
+        elif cork:
+            self._socket.setsockopt(socket.IPPROTO_TCP, cork, 0)
+        return result > 0
 
     def _flush(self) -> None:
         self.blocked_since = self._loop.time()
@@ -126,7 +171,7 @@ class TlsTransport(asyncio.Transport):
                 return
             self._unsent.popleft()
         self.blocked_since = None
-        self._loop.remove_writer(self._descriptor)
+        self._await_room(None)
         self._protocol.resume_writing()
         if self._closing:
             self._say_goodbye()
@@ -139,7 +184,7 @@ class TlsTransport(asyncio.Transport):
     def resume_reading(self) -> None:
         if not self._reading and not self._closing:
             self._reading = True
-            self._loop.add_reader(self._descriptor, self._read)
+            self._loop.add_reader(self._descriptor, self._readable)
 
     def notice_hang_up(self) -> None:
         """While reading is paused nothing else would, and a write would still seem to succeed."""
@@ -217,8 +262,9 @@ class TlsTransport(asyncio.Transport):
         self._reading = False
         self._unsent.clear()
         # The thread's error queue is shared, and must not blame the next connection.
-        Binding.lib.ERR_clear_error()
+        _openssl.ERR_clear_error()
         self._loop.remove_reader(self._descriptor)
-        self._loop.remove_writer(self._descriptor)
+        self._await_room(None)
         self._socket.close()
         self._loop.call_soon(self._protocol.connection_lost, error)
+        self._protocol = asyncio.Protocol()  # so that no cycle keeps OpenSSL's memory

@@ -39,6 +39,19 @@ class Pool:
         self.idle: dict[AppConnection, None] = {}  # in the order that they were freed
         self.closed = False
         self._target = target
+        self._outgoing: list[tuple[asyncio.Transport, bytes]] = []
+
+    def write_soon(self, transport: asyncio.Transport, data: bytes) -> None:
+        """The requests of one turn leave together, so the app is woken once and not for each."""
+        if not self._outgoing:
+            self.loop.call_soon(self._write_all)
+        self._outgoing.append((transport, data))
+
+    def _write_all(self) -> None:
+        outgoing, self._outgoing = self._outgoing, []
+        for transport, data in outgoing:
+            if not transport.is_closing():
+                transport.write(data)
 
     async def send(self, request: Request, header_lines: bytes) -> Answer:
         connection = self.idle.popitem()[0] if self.idle else await self._connect()
@@ -117,7 +130,7 @@ class AppConnection(asyncio.Protocol):
         if isinstance(body, bytes):
             if body or b"content-length" in request.fields or request.method == "POST":
                 header_lines += b"Content-Length: %d\r\n" % len(body)
-            self._transport.write(b"".join((start, header_lines, b"\r\n", body)))
+            self._pool.write_soon(self._transport, b"".join((start, header_lines, b"\r\n", body)))
         else:
             self._transport.write(b"".join((start, header_lines, _framing(request, body), b"\r\n")))
             if not request.websocket:
