@@ -18,6 +18,7 @@ lint: $(READY) links
 	cd $(LINKS) && $(CURDIR)/$(BIN)/mypy --config-file $(CURDIR)/pyproject.toml -p tollhouse
 	cd $(LINKS) && $(CURDIR)/$(BIN)/lint-imports --no-cache --config $(CURDIR)/pyproject.toml
 
+# Needs wrk, nginx and Caddy.
 bench: $(READY)
 	$(BIN)/python -m bench $(ARGS)
 

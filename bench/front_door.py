@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from bench import peers
+from bench.handshakes import new_connections
 from bench.rig import CORES, MIB, TOOLS, Door, Rig, Run, fresh_keys, median, print_table, varying
 from tests.ledger.backlog import prefill
 from tests.support.manager import Manager, tool
@@ -60,7 +61,7 @@ def cases(rig: Rig, seconds: int) -> Iterator[Case]:
     for count in (64, 1, 1000):
         what = f"{count:,} connection{'s' * (count > 1)}"
         # A thousand handshakes would weigh too much in a short run.
-        shape = {"connections": count, "seconds": seconds * (3 if count > 64 else 1)}
+        shape = {"connections": count, "seconds": seconds * (4 if count > 64 else 1)}
         yield from beside_peers(what, **shape)
         free = partial(wrk, ours, "/free", approved, **shape)
         yield Case(f"{what}: free", free, f"{what}: Caddy")
@@ -70,7 +71,9 @@ def cases(rig: Rig, seconds: int) -> Iterator[Case]:
         if count == 64:
             yield from variations(rig, ours, priced)
 
-    yield from beside_peers("New connections", headers=approved | {"Connection": "close"})
+    for door, name in ((ours, "priced"), *((door, door.name) for door in others)):
+        run = partial(new_connections, door, approved, seconds)
+        yield Case(f"New connections: {name}", run, "New connections: Caddy")
     yield from beside_peers("1 MiB downloads", path="/download", body=b"", connections=8)
     yield from beside_peers("1 MiB uploads", path="/upload", body=bytes(MIB), connections=8)
 
@@ -86,7 +89,15 @@ def variations(rig: Rig, ours: Door, priced: Callable[..., Run]) -> Iterator[Cas
         chosen = varying("Authorization", '"Bearer " .. tokens[n % #tokens + 1]')
         return f"local tokens = {{{tokens}}}\n{chosen}"
 
-    yield Case("10,000 tokens", lambda: priced(ours, lua=many_tokens()), caddy)
+    @cache
+    def first_sight() -> Run:
+        return priced(ours, lua=many_tokens(), seconds=6)
+
+    def remembered() -> Run:
+        first_sight()
+        return priced(ours, lua=many_tokens())
+
+    yield Case("10,000 tokens, each seen before", remembered, caddy)
     yield Case("With idempotency keys", lambda: priced(ours, lua=fresh_keys()), caddy)
     receipt = manager.approval() | {"X-Billing-Receipt": "request"}
     yield Case("With receipts", partial(priced, ours, headers=receipt), caddy)

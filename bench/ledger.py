@@ -20,7 +20,7 @@ from pathlib import Path
 
 import msgspec
 
-from bench.rig import print_table
+from bench.rig import CORES, Door, Rig, print_table
 from tests.ledger import postgres
 from tests.ledger.backlog import prefill
 from tests.support.manager import Manager
@@ -152,14 +152,25 @@ def pull_and_settle(kind: str = "sqlite", events: int = 500_000) -> float:
     return events / seconds
 
 
+def front_door_peak() -> float:
+    """Priced calls a second, with a worker for each core."""
+    with Rig() as rig:
+        manager = rig.manager(cores=CORES, workers=len(CORES))
+        runs = [
+            rig.wrk(Door.of(manager), "/browse", manager.approval(), paid=True) for _ in range(3)
+        ]
+    return max(run.rate for run in runs)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--database", choices=DATABASES, help="default: both")
     parser.add_argument("--page-size", type=int, default=MAX_PAGE)
     arguments = parser.parse_args()
-    rows = []
+    rows, peak = [], front_door_peak()
     for kind in [arguments.database] if arguments.database else DATABASES:
         small, large = settle(kind, page_size=arguments.page_size)
+        pulled = pull_and_settle(kind)
         rows.append(
             [
                 kind,
@@ -167,11 +178,13 @@ def main() -> None:
                 f"{large.rate:,.0f} ({large.rate / small.rate - 1:+.0%})",
                 f"{small.cpu_microseconds:.1f}, {large.cpu_microseconds:.1f}",
                 f"{small.peak_megabytes}, {large.peak_megabytes}",
-                f"{pull_and_settle(kind):,.0f}",
+                f"{pulled:,.0f}: {pulled / peak:.1f} times {peak:,.0f}",
             ]
         )
     sizes = ["Events/s at 100,000 fees", "At 1,000,000"]
-    print_table(["Database", *sizes, "CPU µs an event", "Peak MB", "Pull and settle"], rows)
+    print_table(
+        ["Database", *sizes, "CPU µs an event", "Peak MB", "Pull and settle, against peak"], rows
+    )
 
 
 if __name__ == "__main__":

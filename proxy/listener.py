@@ -3,14 +3,21 @@
 import asyncio
 import ipaddress
 import socket
+from functools import lru_cache
 
 from tollhouse.proxy.deadlines import Deadlines
 from tollhouse.proxy.leaves import Leaves
 from tollhouse.proxy.metrics import Tally
 from tollhouse.proxy.server import Connection, HttpServer
 
+_MOST_A_TURN = 128
 _PAUSE_SECONDS = 0.1  # after accepting has failed, as when descriptors have run out
 _LINGER_AT_EXIT_SECONDS = 0.2
+
+
+@lru_cache(maxsize=4096)
+def _is_within(address: str, network: ipaddress.IPv4Network) -> bool:
+    return ipaddress.ip_address(address) in network
 
 
 class Listener:
@@ -20,7 +27,7 @@ class Listener:
         server: HttpServer,
         leaves: Leaves,
         tally: Tally,
-        app_subnet: ipaddress.IPv4Network | None,
+        app_subnet: ipaddress.IPv4Network,
     ) -> None:
         self.connections: set[Connection] = set()
         self._socket = sock
@@ -44,33 +51,38 @@ class Listener:
             self._loop.add_reader(self._socket.fileno(), self._accept)
 
     def _accept(self) -> None:
-        # One at a time, so that the other workers get their share.
+        # Few at a time, so that the other workers get their share; but more as each turn of the
+        # loop grows longer, or newcomers would starve.
+        for _ in range(min(_MOST_A_TURN, 1 + len(self.connections) // 8)):
+            if not self._accept_one():
+                return
+
+    def _accept_one(self) -> bool:
         try:
             sock, (address, *_) = self._socket.accept()
         except (BlockingIOError, ConnectionAbortedError):
-            return
+            return False
         except OSError:
             self._tally.connections_refused["no_descriptors"] += 1
             self._loop.remove_reader(self._socket.fileno())
             self._loop.call_later(_PAUSE_SECONDS, self.start)
-            return
+            return False
         address = address.removeprefix("::ffff:") if "." in address else address.partition("%")[0]
         if reason := self._reason_to_refuse(address):
             self._tally.connections_refused[reason] += 1
             sock.close()
-            return
+            return True
         sock.setblocking(False)
         tls = self._leaves.accept(sock)
         connection = Connection(self._server, sock, address, tls, self._closed)
         self.connections.add(connection)
         self._deadlines.watch(connection)
+        return True
 
     def _reason_to_refuse(self, address: str) -> str | None:
         if len(self.connections) >= self._server.limits.connections:
             return "limit"
-        if self._app_subnet and ipaddress.ip_address(address) in self._app_subnet:
-            return "app_network"
-        return None
+        return "app_network" if _is_within(address, self._app_subnet) else None
 
     def _closed(self, connection: Connection) -> None:
         self.connections.discard(connection)

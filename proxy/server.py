@@ -78,6 +78,7 @@ class Connection(web.RequestHandler):
             server,
             loop=asyncio.get_running_loop(),
             keepalive_timeout=0,
+            tcp_keepalive=False,  # our own deadlines come long before the kernel's
             access_log=None,  # type: ignore[arg-type]
             max_line_size=limits.head_bytes,
             max_field_size=limits.head_bytes,

@@ -6,6 +6,7 @@ hears of its outcome.
 
 import asyncio
 import contextlib
+import itertools
 import queue
 import secrets
 import sqlite3
@@ -48,6 +49,7 @@ CREATE TRIGGER kept_removed AFTER DELETE ON kept BEGIN
 """
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 Work = Callable[[sqlite3.Connection], Result]
 
@@ -62,9 +64,10 @@ class _Damaged(Exception):
 
 @dataclass(slots=True)
 class _Job:
-    work: Work[Any]
+    work: Callable[..., Any]
     writes: bool
     future: asyncio.Future[Any]
+    item: object = None  # if there is one, `work` takes a list of items
     outcome: object = None
 
 
@@ -80,7 +83,8 @@ def write_state(connection: sqlite3.Connection, name: str, value: object) -> Non
 class Database:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[list[_Job] | None] = queue.SimpleQueue()
+        self._this_turn: list[_Job] = []
         self._connection: sqlite3.Connection | None = None
         self._loop = asyncio.get_running_loop()
         self._thread = threading.Thread(target=self._run, name="fees", daemon=True)
@@ -90,18 +94,34 @@ class Database:
         """Runs `work` in a transaction, after all that was asked for before."""
         return self._add(work, writes=True)
 
+    def write_together(
+        self, work: Callable[[sqlite3.Connection, list[Item]], list[Result]], item: Item
+    ) -> asyncio.Future[Result]:
+        """As `write`, but `work` runs once for the items that wait next to each other."""
+        return self._add(work, writes=True, item=item)
+
     def read(self, work: Work[Result]) -> asyncio.Future[Result]:
         """Sees every write asked for before, and only what is synced. Works on a full disk."""
         return self._add(work, writes=False)
 
     async def close(self) -> None:
+        self._hand_over()
         self._jobs.put(None)
         await asyncio.to_thread(self._thread.join)
 
-    def _add(self, work: Work[Result], writes: bool) -> asyncio.Future[Result]:
-        future: asyncio.Future[Result] = self._loop.create_future()
-        self._jobs.put(_Job(work, writes, future))
-        return future
+    def _add(
+        self, work: Callable[..., Any], writes: bool, item: object = None
+    ) -> asyncio.Future[Any]:
+        # The thread is woken once for a turn of the loop, and not for each job.
+        if not self._this_turn:
+            self._loop.call_soon(self._hand_over)
+        job = _Job(work, writes, self._loop.create_future(), item)
+        self._this_turn.append(job)
+        return job.future
+
+    def _hand_over(self) -> None:
+        jobs, self._this_turn = self._this_turn, []
+        self._jobs.put(jobs)
 
     def _run(self) -> None:
         closing = False
@@ -109,7 +129,7 @@ class Database:
             taken = [self._jobs.get()]
             taken += [self._jobs.get() for _ in range(self._jobs.qsize())]
             closing = None in taken
-            jobs = [job for job in taken if job]
+            jobs = [job for turn in taken for job in turn or ()]
             if writes := [job for job in jobs if job.writes]:
                 self._attempt(writes, "BEGIN IMMEDIATE")
             for job in jobs:
@@ -122,8 +142,7 @@ class Database:
             connection = self._connection = self._connection or self._open()
             with connection:
                 connection.execute(begin)
-                for job in jobs:
-                    job.outcome = job.work(connection)
+                _perform(connection, jobs)
         except Exception as error:
             if _is_damage(error):
                 with contextlib.suppress(OSError):
@@ -154,6 +173,17 @@ class Database:
         if connection := self._connection:
             self._connection = None
             connection.close()
+
+
+def _perform(connection: sqlite3.Connection, jobs: list[_Job]) -> None:
+    for work, alike in itertools.groupby(jobs, lambda job: job.work):
+        group = list(alike)
+        if group[0].item is None:
+            outcomes = [work(connection) for _ in group]
+        else:
+            outcomes = work(connection, [job.item for job in group])
+        for job, outcome in zip(group, outcomes, strict=True):
+            job.outcome = outcome
 
 
 def _is_damage(error: Exception) -> bool:

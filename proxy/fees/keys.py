@@ -5,6 +5,7 @@ to a key.
 """
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from sqlite3 import Connection
 
@@ -14,7 +15,7 @@ from tollhouse.proxy.settings import Limits
 
 _ROW_BYTES = 150  # what a row and its indexes take beside the content
 _EXPIRED_AT_ONCE = 5_000
-_EVICTED_AT_ONCE = 64
+_ROWS_AT_ONCE = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,23 +44,37 @@ class TooManyKeys:
     """No key is evicted early, or its call could be charged twice."""
 
 
+Claim = tuple[bytes, Holder]
+Content = tuple[bytes, bytes]  # a name, and what is kept under it
+
+
+def _insert(connection: Connection, table: str, rows: Sequence[tuple[object, ...]]) -> int:
+    """Many rows to a statement, since each statement hands the GIL to and fro."""
+    inserted = 0
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        some = rows[start : start + _ROWS_AT_ONCE]
+        places = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
+        values = [value for row in some for value in row]
+        inserted += connection.execute(
+            f"INSERT OR IGNORE INTO {table} VALUES {places}", values
+        ).rowcount
+    return inserted
+
+
 def claim(
-    connection: Connection, key: bytes, claimant: Holder, limits: Limits
-) -> Holder | TooManyKeys | None:
-    """None if the claimant now has the key."""
-    inserted = connection.execute(
-        "INSERT OR IGNORE INTO keys SELECT ?, ?, ?, ? FROM state WHERE name = 'keys' AND value < ?",
-        (
-            key,
-            claimant.call_id,
-            claimant.request,
-            time.time() + limits.stored_answer_seconds,
-            limits.stored_keys,
-        ),
-    )
-    if inserted.rowcount:
-        return None
-    return find(connection, key) or TooManyKeys()
+    connection: Connection, claims: Sequence[Claim], limits: Limits
+) -> list[Holder | TooManyKeys | None]:
+    """For each, None if the claimant now has the key."""
+    room = max(0, limits.stored_keys - read_state(connection, "keys"))
+    expires = time.time() + limits.stored_answer_seconds
+    rows = [(key, claimant.call_id, claimant.request, expires) for key, claimant in claims[:room]]
+    if _insert(connection, "keys", rows) == len(claims):
+        return [None] * len(claims)
+    holders = [find(connection, key) or TooManyKeys() for key, _ in claims]
+    return [
+        None if holder == claimant else holder
+        for holder, (_, claimant) in zip(holders, claims, strict=True)
+    ]
 
 
 def find(connection: Connection, key: bytes) -> Holder | None:
@@ -71,44 +86,51 @@ def answer_id(call_id: str) -> bytes:
     return b"answer " + call_id.encode()
 
 
-def end(connection: Connection, ending: KeyEnding, limits: Limits) -> bool:
-    """Whether the answer was kept."""
-    held = (ending.key, ending.call_id)
-    if ending.freed:
-        connection.execute("DELETE FROM keys WHERE id = ? AND call_id = ?", held)
-    elif ending.late_request:
-        query = "UPDATE keys SET request = ? WHERE id = ? AND call_id = ?"
-        connection.execute(query, (ending.late_request, *held))
-    if ending.answer is None:
-        return False
-    owed = ending.fee_if_kept is not None
-    if owed:
+def end(connection: Connection, endings: Sequence[KeyEnding], limits: Limits) -> list[Fee]:
+    """Returns the fees that are earned because their answers could be kept."""
+    earned, delivered = [], []
+    for ending in endings:
+        held = (ending.key, ending.call_id)
+        if ending.freed:
+            connection.execute("DELETE FROM keys WHERE id = ? AND call_id = ?", held)
+        elif ending.late_request:
+            query = "UPDATE keys SET request = ? WHERE id = ? AND call_id = ?"
+            connection.execute(query, (ending.late_request, *held))
+        if ending.answer is None:
+            continue
+        content = answer_id(ending.call_id), ending.answer
+        if ending.fee_if_kept is None:
+            delivered.append(content)
+            continue
         # The key must last as long as the answer, or no retry could collect it.
         query = "UPDATE keys SET expires = ? WHERE id = ? AND call_id = ?"
-        expires = time.time() + limits.stored_answer_seconds
-        if not connection.execute(query, (expires, *held)).rowcount:
-            return False
-    return keep(connection, answer_id(ending.call_id), ending.answer, limits, owed)
+        extended = connection.execute(query, (time.time() + limits.stored_answer_seconds, *held))
+        if extended.rowcount and _keep_all(connection, [content], limits, owed=True):
+            earned.append(ending.fee_if_kept)
+    keep(connection, delivered, limits)
+    return earned
 
 
-def keep(
-    connection: Connection, name: bytes, content: bytes, limits: Limits, owed: bool = False
+def keep(connection: Connection, contents: Sequence[Content], limits: Limits) -> None:
+    """Keeps as many as there is room for."""
+    if contents and not _keep_all(connection, contents, limits, owed=False):
+        for content in contents:
+            _keep_all(connection, [content], limits, owed=False)
+
+
+def _keep_all(
+    connection: Connection, contents: Sequence[Content], limits: Limits, owed: bool
 ) -> bool:
     """Makes room by evicting the oldest content, though never what was paid for and is `owed`."""
-    size = len(content) + _ROW_BYTES
-    if size > limits.stored_bytes:
+    expires = time.time() + limits.stored_answer_seconds
+    rows = [(name, owed, expires, len(kept) + _ROW_BYTES, kept) for name, kept in contents]
+    most_before = limits.stored_bytes - sum(row[3] for row in rows)
+    if most_before < 0:
         return False
-    row = (name, owed, time.time() + limits.stored_answer_seconds, size, content)
-    while not connection.execute(
-        "INSERT OR REPLACE INTO kept"
-        " SELECT ?, ?, ?, ?, ? FROM state WHERE name = 'kept_bytes' AND value <= ?",
-        (*row, limits.stored_bytes - size),
-    ).rowcount:
-        if not _evict(
-            connection, read_state(connection, "kept_bytes") + size - limits.stored_bytes
-        ):
+    while (excess := read_state(connection, "kept_bytes") - most_before) > 0:
+        if not _evict(connection, excess):
             return False
-    return True
+    return _insert(connection, "kept", rows) == len(rows)
 
 
 def _evict(connection: Connection, wanted_bytes: int) -> bool:
@@ -116,7 +138,7 @@ def _evict(connection: Connection, wanted_bytes: int) -> bool:
     evicted = connection.execute(
         "DELETE FROM kept WHERE rowid IN (SELECT id FROM (SELECT rowid AS id,"
         f" sum(size) OVER (ORDER BY rowid) - size AS before FROM ({oldest})) WHERE before < ?)",
-        (_EVICTED_AT_ONCE, wanted_bytes),
+        (_ROWS_AT_ONCE, wanted_bytes),
     )
     return evicted.rowcount > 0
 

@@ -56,6 +56,7 @@ class FeeStore:
         self.credits_charged: Counter[str] = Counter()
         self.writable = True
         self._database = Database(path)
+        self._claim_all = partial(keys.claim, limits=limits)
         self._capacity = capacity
         self._limits = limits
         self._stored: Counter[str] = Counter()
@@ -218,18 +219,19 @@ class FeeStore:
 
     async def claim_key(self, key: bytes, claimant: keys.Holder) -> keys.Holder | None:
         """The call that already has the key, or None once the claimant's hold on it is synced."""
-
-        def work(connection: Connection) -> keys.Holder | keys.TooManyKeys | None:
-            return keys.claim(connection, key, claimant, self._limits)
-
-        holder = await self.write(work)
+        holder = await self._or_refuse(self._claim(key, claimant))
         if isinstance(holder, keys.Holder) and holder.answer is None:
             await self.collect()  # it may have ended a moment ago
-            holder = await self.write(work)
+            holder = await self._or_refuse(self._claim(key, claimant))
         if isinstance(holder, keys.TooManyKeys):
             message = "too many idempotency keys are stored: retry later, or without a key"
             raise Refusal(503, "too_many_keys", message, retry_after(30))
         return holder
+
+    def _claim(
+        self, key: bytes, claimant: keys.Holder
+    ) -> asyncio.Future[keys.Holder | keys.TooManyKeys | None]:
+        return self._database.write_together(self._claim_all, (key, claimant))
 
     async def find_key(self, key: bytes) -> keys.Holder | None:
         holder = await self.read(partial(keys.find, key=key))
@@ -262,11 +264,8 @@ class FeeStore:
 def _write(connection: Connection, batch: Batch, limits: Limits) -> list[ring.Takings]:
     spent_ids.store(connection, batch.ids)
     earned = list(batch.takings)
-    for ending in batch.endings:
-        if keys.end(connection, ending, limits) and ending.fee_if_kept:
-            earned.append(ring.Takings.of([ending.fee_if_kept]))
-    for name, receipt in batch.receipts:
-        keys.keep(connection, name, receipt, limits)
+    earned += [ring.Takings.of([fee]) for fee in keys.end(connection, batch.endings, limits)]
+    keys.keep(connection, batch.receipts, limits)
     for takings in earned:
         ring.append(connection, takings)
     return earned

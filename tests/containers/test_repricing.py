@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.apps import CONFIGURE, HEALTH
+from tests.support.apps import CONFIGURE, HEALTH, LoadedApp
 from tests.support.engine import BROWSE, SERVE
 from tests.support.manager import encode_request, eventually, read_response
 
@@ -86,6 +86,24 @@ def test_a_call_in_flight_ends_at_its_price_and_its_connection_is_then_turned_aw
         (9000, dearer.partition("@")[2]),
         (5000, image.partition("@")[2]),
     ]
+
+
+def test_a_replaced_app_runs_on_for_a_long_call_without_holding_up_the_next_load(
+    deploy, engine, image, dearer
+):
+    app = LoadedApp(deploy(apps=[], limits={"drain_seconds": 0.1}), engine)
+    app.load(image)
+    old, approved = app.container, app.manager.approval(5000)
+    with app.manager.connect(app.hostname) as sock:
+        sock.sendall(encode_request("GET", f"{BROWSE}?hold", approved, host=app.hostname))
+        eventually(lambda: old.exec_run(["test", "-e", "/tmp/called"]).exit_code == 0)
+        app.load(dearer)
+        app.load(image)
+        old.exec_run(["touch", "/tmp/released"])
+        assert read_response(sock).charged == "5000 credits"
+    eventually(
+        lambda: old.id not in [each.id for each in engine.docker.containers.list(sparse=True)]
+    )
 
 
 def test_a_failed_load_leaves_the_old_app_serving(app, engine, image, dearer):

@@ -81,7 +81,7 @@ async def test_sigkill_at_random_points(deploy, workers):
         within_bound += killed - min(lost, default=killed) <= LOSS_BOUND_SECONDS
         manager.acknowledge_all()
     assert sorted(seen) == list(range(1, len(seen) + 1))
-    # A busy test machine can hold up any one sync; the benchmark reports the worst loss.
+    # A busy test machine can hold up any one sync for longer than the bound.
     assert within_bound >= 40
 
 
