@@ -10,7 +10,7 @@ demo: $(READY)
 	$(BIN)/tollhouse demo $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
 
 lint: $(READY) links
 	$(BIN)/ruff check .

@@ -46,36 +46,42 @@ def pulling(manager: Manager) -> Iterator[None]:
         thread.join()
 
 
+class Contest:
+    """Three fresh front doors, so that the memory of one group of cases is not another's."""
+
+    def __init__(self, rig: Rig, what: str) -> None:
+        self.manager = rig.manager()
+        self.ours, self.approved = Door.of(self.manager), self.manager.approval()
+        self._peers = peers.caddy(rig, rig.app_port), peers.nginx(rig, rig.app_port)
+        self._what = what
+
+    def case(self, name: str, run: Callable[[], Run]) -> Case:
+        return Case(f"{self._what}: {name}", run, f"{self._what}: Caddy")
+
+    def all_three(self, run: Callable[..., Run]) -> Iterator[Case]:
+        for door in (self.ours, *self._peers):
+            name = "priced" if door is self.ours else door.name
+            yield self.case(name, partial(run, door, headers=self.approved))
+
+
 def cases(rig: Rig, seconds: int) -> Iterator[Case]:
-    manager = rig.manager()
-    ours, approved = Door.of(manager), manager.approval()
-    others = peers.caddy(rig, rig.app_port), peers.nginx(rig, rig.app_port)
-    wrk = partial(rig.wrk, seconds=seconds)
-    priced = partial(wrk, path="/browse", headers=approved, paid=True)
-
-    def beside_peers(what: str, **options: object) -> Iterator[Case]:
-        yield Case(f"{what}: priced", partial(priced, ours, **options), f"{what}: Caddy")
-        for door in others:
-            yield Case(f"{what}: {door.name}", partial(priced, door, **options), f"{what}: Caddy")
-
     for count in (64, 1, 1000):
-        what = f"{count:,} connection{'s' * (count > 1)}"
+        contest = Contest(rig, f"{count:,} connection{'s' * (count > 1)}")
+        ours, approved = contest.ours, contest.approved
         # A thousand handshakes would weigh too much in a short run.
-        shape = {"connections": count, "seconds": seconds * (4 if count > 64 else 1)}
-        yield from beside_peers(what, **shape)
-        free = partial(wrk, ours, "/free", approved, **shape)
-        yield Case(f"{what}: free", free, f"{what}: Caddy")
+        wrk = partial(rig.wrk, connections=count, seconds=seconds * (4 if count > 64 else 1))
+        priced = partial(wrk, path="/browse", headers=approved, paid=True)
+        yield from contest.all_three(priced)
+        yield contest.case("free", partial(wrk, ours, "/free", approved))
         unapproved = {"Authorization": approved["Authorization"]}
-        refused = partial(wrk, ours, "/browse", unapproved, refused=True, **shape)
-        yield Case(f"{what}: refused", refused, f"{what}: Caddy")
+        yield contest.case("refused", partial(wrk, ours, "/browse", unapproved, refused=True))
         if count == 64:
             yield from variations(rig, ours, priced)
 
-    for door, name in ((ours, "priced"), *((door, door.name) for door in others)):
-        run = partial(new_connections, door, approved, seconds)
-        yield Case(f"New connections: {name}", run, "New connections: Caddy")
-    yield from beside_peers("1 MiB downloads", path="/download", body=b"", connections=8)
-    yield from beside_peers("1 MiB uploads", path="/upload", body=bytes(MIB), connections=8)
+    yield from Contest(rig, "New connections").all_three(partial(new_connections, seconds=seconds))
+    bulk = partial(rig.wrk, connections=8, seconds=seconds, paid=True)
+    yield from Contest(rig, "1 MiB down").all_three(partial(bulk, path="/download", body=b""))
+    yield from Contest(rig, "1 MiB up").all_three(partial(bulk, path="/upload", body=bytes(MIB)))
 
 
 def variations(rig: Rig, ours: Door, priced: Callable[..., Run]) -> Iterator[Case]:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from tests.support.manager import Manager, eventually, tool
+from tests.support.manager import Manager, children_of, eventually, tool
 
 CORES = sorted(os.sched_getaffinity(0))
 FRONT_CORE, LOAD_CORE = CORES[-1], CORES[0]
@@ -52,8 +52,7 @@ def free_port() -> int:
 
 def family(pid: int) -> list[int]:
     """A process and its descendants."""
-    listed = (path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children"))
-    return [pid, *(each for child in " ".join(listed).split() for each in family(int(child)))]
+    return [pid, *(each for child in children_of(pid) for each in family(child))]
 
 
 def cpu_seconds(pid: int) -> float:

@@ -17,6 +17,7 @@ from tollhouse.proxy.fees.till import Till
 from tollhouse.proxy.hub import Hub, Services
 from tollhouse.proxy.link import Link, LinkError
 from tollhouse.proxy.logs import capture_library_logs, flush_log, log
+from tollhouse.proxy.memory import tune_memory
 from tollhouse.proxy.tasks import Tasks, cancel
 from tollhouse.proxy.worker import Worker
 
@@ -138,4 +139,5 @@ if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     capture_library_logs()
+    tune_memory()
     uvloop.run(_serve_hub(int(sys.argv[1]), int(sys.argv[2])))

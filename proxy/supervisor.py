@@ -21,6 +21,7 @@ from tollhouse.proxy.identity import Identity
 from tollhouse.proxy.link import LinkError
 from tollhouse.proxy.loads import LoadError
 from tollhouse.proxy.logs import capture_library_logs, flush_log, log
+from tollhouse.proxy.memory import tune_memory
 from tollhouse.proxy.processes import WorkerProcesses
 from tollhouse.proxy.tasks import cancel
 from tollhouse.proxy.worker import Worker
@@ -40,6 +41,7 @@ def serve(config_path: Path) -> None:
         raise ServeError(str(error)) from error
     capture_library_logs()
     _allow_all_descriptors()
+    tune_memory()
     try:
         provider = open_provider(config.tee, **msgspec.structs.asdict(config.attestation))
         with _own_state_dir(Path(config.state_dir)), _bind(config) as listener:

@@ -21,6 +21,7 @@ _ALGORITHMS = {
 }
 _PLATFORM_AUDIENCES = ("privasys-platform", "privasys-platform-test")
 _SEGMENT = re.compile(rb"(?<=\.)e[A-Za-z0-9_-]{10,}")  # base64url of JSON, after a dot
+_NO_ROLES: frozenset[str] = frozenset()  # one for all, since most remembered tokens have none
 _MAX_SUBJECT_BYTES = 255  # OpenID Connect Core, section 2
 _MAX_CACHED_TOKEN_BYTES = 4 * KIB
 
@@ -176,7 +177,7 @@ class Tokens:
             and not roles
         )
         return Token(
-            Claims(claims["sub"], roles, claims.get("containers", msgspec.UNSET)),
+            Claims(claims["sub"], roles or _NO_ROLES, claims.get("containers", msgspec.UNSET)),
             expires,
             platform=self._auth.audience in audiences,
             tool_of=audiences[0].removeprefix("app:") if tool else None,

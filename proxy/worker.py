@@ -1,7 +1,6 @@
 """Serves traffic from the hub's latest snapshot, in the hub's process or in one of its own."""
 
 import asyncio
-import gc
 import ipaddress
 import socket
 from dataclasses import dataclass
@@ -19,7 +18,6 @@ from tollhouse.proxy.listener import Listener
 from tollhouse.proxy.logs import RequestRecord, log_request
 from tollhouse.proxy.metrics import Tally
 from tollhouse.proxy.server import HttpServer
-from tollhouse.proxy.settings import MIB
 from tollhouse.proxy.signing_keys import Jwks
 from tollhouse.proxy.tasks import Tasks
 from tollhouse.proxy.tokens import KeySet, Tokens
@@ -116,18 +114,8 @@ class Worker:
         return self._tally.move_to(Tally()), len(self._listener.connections)
 
     async def start(self) -> None:
-        _tune_memory()
         self._listener.start()
 
     async def stop(self) -> None:
         await self._listener.drain(self._config.limits.drain_seconds)
         await self.till.hand_in()
-
-
-def _tune_memory() -> None:
-    # Once glibc has freed a block this large it keeps smaller ones on its heap. Otherwise each
-    # piece of a large body is mapped, faulted in and unmapped, which doubles its cost.
-    bytes(4 * MIB)
-    # What exists by now lives for good, and a call leaves almost no cycles.
-    gc.freeze()
-    gc.set_threshold(10_000)

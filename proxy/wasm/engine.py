@@ -1,5 +1,6 @@
 """What the compiler and the runners share."""
 
+import ctypes
 import os
 import re
 import resource
@@ -11,6 +12,8 @@ from wasmtime import Config, Engine, WasmtimeError
 
 from tollhouse.proxy.wasm.wire import NICENESS
 
+_SET_PARENT_DEATH_SIGNAL = 1  # from linux/prctl.h
+
 
 def new_engine(*, optimise: bool = True) -> Engine:
     config = Config()
@@ -21,6 +24,9 @@ def new_engine(*, optimise: bool = True) -> Engine:
 
 def become_child() -> None:
     """Puts this process last in line for the CPU, and first for the out-of-memory killer."""
+    # A guest that spins would never notice that the manager has gone.
+    if prctl := getattr(ctypes.CDLL(None), "prctl", None):
+        prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
     os.nice(NICENESS)
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")

@@ -7,12 +7,11 @@ import random
 import signal
 import socket
 import time
-from pathlib import Path
 
 import aiohttp
 import pytest
 
-from tests.support.manager import eventually
+from tests.support.manager import children_of, eventually, is_running
 
 LOSS_BOUND_SECONDS = 0.1
 
@@ -52,12 +51,6 @@ def note(fees, seen):
 
 def worker_pids(manager):
     return [line["pid"] for line in manager.logged("worker_started")]
-
-
-def is_running(pid):
-    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    return False
 
 
 @pytest.mark.timeout(600)
@@ -126,8 +119,7 @@ def test_a_worker_that_starts_during_shutdown_takes_no_calls(deploy):
     with manager.begin():  # only the survivor can have taken it, and it keeps the drain open
         eventually(lambda: manager.app.requests)
         os.kill(victim, signal.SIGKILL)
-        children = Path(f"/proc/{manager.process.pid}/task/{manager.process.pid}/children")
-        eventually(lambda: set(map(int, children.read_text().split())) - {survivor, victim})
+        eventually(lambda: children_of(manager.process.pid) - {survivor, victim})
         manager.process.terminate()
         eventually(lambda: len(worker_pids(manager)) == 3)
         with (

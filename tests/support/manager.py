@@ -1,5 +1,6 @@
 """A real `tollhouse serve` process, with an issuer and an app, all on loopback."""
 
+import contextlib
 import http.client
 import json
 import signal
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -36,6 +38,17 @@ def eventually(condition, seconds=30):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
     return value
+
+
+def is_running(pid):
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False
+
+
+def children_of(pid):
+    listed = (path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children"))
+    return set(map(int, " ".join(listed).split()))
 
 
 def to_toml(value):
