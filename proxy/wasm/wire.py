@@ -15,7 +15,7 @@ ANSWER = struct.Struct("<HI")
 NOT_BEGUN = 0  # in place of a status: the time to begin the call had passed
 TRIAL = 2**32 - 1  # in place of a function's number: only instantiate the component
 
-MISSING_EXTRA = "Wasm apps need an extra: pip install 'tollhouse[wasm]'"
+MISSING_EXTRA = "Wasm apps need an extra: in the Tollhouse checkout, run pip install '.[wasm]'"
 
 MAX_ANSWER_BYTES = 32 * 1024 * 1024
 # Guests yield the CPU to the front door, and to every container.

@@ -166,9 +166,18 @@ def test_a_mistyped_path_passes_no_audit_and_takes_no_fees(run):
         assert "there is no ledger" in run(*arguments, code=1).stderr
 
 
-def test_without_the_extra_the_command_says_what_to_install():
-    script = "import sys; sys.modules['sqlalchemy'] = None; from tollhouse.cli import main; main()"
-    command = [sys.executable, "-c", script, "ledger", "--db", "x", "balances"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 1
-    assert result.stderr == "Error: the ledger needs an extra: pip install 'tollhouse[ledger]'\n"
+@pytest.mark.parametrize(
+    ("absent", "db", "needs", "extra"),
+    [
+        ("sqlalchemy", "ledger.db", "the ledger", "ledger"),
+        ("alembic", "ledger.db", "the ledger", "ledger"),
+        ("psycopg", "postgresql://127.0.0.1/ledger", "PostgreSQL", "postgres"),
+    ],
+)
+def test_without_the_extra_the_command_says_what_to_install(tmp_path, absent, db, needs, extra):
+    script = f"import sys; sys.modules['{absent}'] = None; from tollhouse.cli import main; main()"
+    command = [sys.executable, "-c", script, "ledger", "--db", db, "topup", "payer", "1"]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    advice = f"in the Tollhouse checkout, run pip install '.[{extra}]'"
+    assert (result.returncode, result.stderr) == (1, f"Error: {needs} needs an extra: {advice}\n")
+    assert not list(tmp_path.iterdir())

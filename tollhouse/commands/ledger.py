@@ -7,21 +7,18 @@ from typing import TYPE_CHECKING
 
 import click
 
+from tollhouse.extras import HAS_LEDGER, how_to_install
+
 if TYPE_CHECKING:
     from tollhouse.ledger import Ledger
 
 
 def _groups() -> Iterator[click.Group]:
     """One by one, so that a top-up does not wait for the client library to load."""
+    if not HAS_LEDGER:
+        raise click.ClickException(f"the ledger needs an extra: {how_to_install('ledger')}")
     for part in ("transfers", "reports", "settle"):
-        try:
-            module = importlib.import_module(f"tollhouse.commands.ledger_{part}")
-        except ModuleNotFoundError as error:
-            if error.name != "sqlalchemy":
-                raise
-            advice = "the ledger needs an extra: pip install 'tollhouse[ledger]'"
-            raise click.ClickException(advice) from None
-        yield module.group
+        yield importlib.import_module(f"tollhouse.commands.ledger_{part}").group
 
 
 class _LedgerGroup(click.Group):

@@ -1,7 +1,6 @@
 """Follows one paid call from its refusal to the ledger, and says what happens at each step."""
 
 import http.client
-import importlib.util
 import json
 import shlex
 import ssl
@@ -13,6 +12,7 @@ import click
 
 from tollhouse.client.public import Client, Consent, Response, TokenFile, verify_bundle
 from tollhouse.demo.stage import APP, PAYER, DemoError, Stage
+from tollhouse.extras import HAS_LEDGER, how_to_install
 from tollhouse.manifest.money import pounds
 
 TEXT = (
@@ -21,7 +21,6 @@ TEXT = (
 )
 TOP_UP = 1_000_000
 OWNER = "developer"
-HAS_LEDGER = all(map(importlib.util.find_spec, ("sqlalchemy", "alembic")))
 
 
 def _step(title: str, *lines: str) -> None:
@@ -50,7 +49,7 @@ def tour(stage: Stage) -> None:
     if HAS_LEDGER:
         _settle(stage)
     else:
-        _step("7. Settlement is skipped", "It needs the `ledger` extra: pip install '.[ledger]'")
+        _step("7. Settlement is skipped", f"It needs an extra: {how_to_install('ledger')}")
 
 
 def _attest(client: Client) -> None:

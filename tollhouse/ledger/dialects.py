@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
+from tollhouse.extras import how_to_install
 from tollhouse.ledger.errors import LedgerError
 
 # A writer holds the lock for one page, about a second at most. Past this, something is stuck.
@@ -144,7 +145,7 @@ class PostgreSQL:
         try:
             import psycopg
         except ImportError:
-            raise LedgerError("PostgreSQL needs: pip install 'tollhouse[postgres]'") from None
+            raise LedgerError(f"PostgreSQL needs an extra: {how_to_install('postgres')}") from None
         self.driver_error: type[Exception] = psycopg.Error
         self.name = url.set(query={}).render_as_string(hide_password=True)
         defaults = {"connect_timeout": "10", "client_encoding": "utf8"}
