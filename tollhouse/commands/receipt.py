@@ -26,16 +26,11 @@ def command() -> None:
 @command.command()
 @click.argument("file", type=FILE)
 @policy_option
-@click.option("--ca", type=FILE, help="Plays no part: a receipt rests on the evidence alone.")
 @simulated_option
 @json_option
 @clean_exit
-def verify(
-    file: Path, policy: Path | None, ca: Path | None, allow_simulated: bool, as_json: bool
-) -> None:
+def verify(file: Path, policy: Path | None, allow_simulated: bool, as_json: bool) -> None:
     """Check a bundle from `call --receipt`, offline and as of the time of the call."""
-    if ca:
-        click.echo("--ca plays no part: a receipt rests on the evidence alone.", err=True)
     bundle = Bundle.load(file)
     with showing_failure(as_json):
         proven = prove(bundle, read_trust(policy, None, allow_simulated))
