@@ -6,7 +6,7 @@ from click.testing import CliRunner
 from tests.support.manifests import tool
 from tollhouse.commands.manifest import command
 from tollhouse.manifest.label import LABEL, encode_label, read_labels
-from tollhouse.manifest.oci import write_layout
+from tollhouse.manifest.oci import layout_digests, write_layout
 
 DOCUMENT = {"tools": [tool("/browse", 5000, name="browse"), tool("/stats", auth="owner")]}
 
@@ -80,6 +80,18 @@ def test_check_accepts_the_same_manifest_in_any_form(file, tmp_path):
     digest = write_layout(tmp_path / "image", {LABEL: json.dumps(DOCUMENT, sort_keys=True)})
     assert run("check", file, tmp_path / "image").exit_code == 0
     assert run("check", file, f"{tmp_path}/image@{digest}").exit_code == 0
+
+
+def test_layout_writes_an_image_that_carries_the_file(file, tmp_path):
+    digest = run("layout", file, tmp_path / "image").stdout.strip()
+    assert run("check", file, f"{tmp_path}/image@{digest}").exit_code == 0
+
+
+def test_layout_leaves_an_existing_image_alone(file, tmp_path):
+    digest = write_layout(tmp_path / "image", None)
+    result = run("layout", file, tmp_path / "image")
+    assert result.exit_code == 1 and "exists" in result.stderr
+    assert layout_digests(tmp_path / "image") == [digest]
 
 
 def test_check_shows_each_difference(file, tmp_path):

@@ -15,7 +15,7 @@ from tollhouse.manifest.label import LABEL, decode_label, encode_label, read_lab
 from tollhouse.manifest.lint import advice, differences, problems
 from tollhouse.manifest.model import Manifest, Tool
 from tollhouse.manifest.money import pounds
-from tollhouse.manifest.oci import layout_digests, read_layout
+from tollhouse.manifest.oci import layout_digests, read_layout, write_layout
 from tollhouse.manifest.served import tool_document
 from tollhouse.manifest.wit import read_world
 
@@ -39,11 +39,33 @@ def command() -> None:
 @click.argument("file", type=FILE)
 def label(file: Path) -> None:
     """Print FILE as the value of the label org.privasys.manifest."""
+    click.echo(_label_value(file))
+
+
+@command.command()
+@click.argument("file", type=FILE)
+@click.argument("folder", type=FILE)
+def layout(file: Path, folder: Path) -> None:
+    """Write an image that holds only FILE's label, and print its digest.
+
+    It is an OCI layout in a new FOLDER, for development with no Docker.
+    """
+    labels = {LABEL: _label_value(file)}
+    try:
+        folder.mkdir(parents=True)  # an existing layout would lose its index
+        click.echo(write_layout(folder, labels))
+    except FileExistsError:
+        raise click.ClickException(f"{folder} exists; remove it, or name a new folder") from None
+    except OSError as error:
+        raise click.ClickException(f"{folder}: {error.strerror}") from None
+
+
+def _label_value(file: Path) -> str:
     with reported():
         document, manifest = read_manifest_file(file)
     for problem in problems(manifest):
         click.echo(f"Warning: {file}: {problem}", err=True)
-    click.echo(encode_label(document))
+    return encode_label(document)
 
 
 @command.command()
