@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import sysconfig
@@ -49,6 +50,17 @@ def test_the_demo_keeps_serving_and_its_commands_work():
     assert refused.startswith("HTTP/1.1 402") and "X-Billing-Charged: 5000 credits" in paid
     assert '"seq":2' in pulled and re.search("990,?000", balances) and "summarise" in tools
     assert "tollhouse explore https://localhost:" in output
+
+
+@pytest.mark.parametrize(
+    ("listen", "cause"), [("127.0.0.1:{}", "already in use"), ("{}", "must look like")]
+)
+def test_the_issuer_says_why_it_cannot_listen(listen, cause):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = listen.format(taken.getsockname()[1])
+        command = [sys.executable, "-m", "tollhouse.demo.issuer", "--listen", address]
+        result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode and cause in result.stderr and "Traceback" not in result.stderr
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -70,7 +70,12 @@ class Issuer:
 def main(listen: str, url: str | None) -> None:
     """Run the development token issuer. POST {"sub", "roles"} to /token for a token."""
     host, _, port = listen.rpartition(":")
-    web.run_app(Issuer(url or f"http://{listen}").application(), host=host, port=int(port))
+    if not (host and port.isdecimal()):
+        raise click.BadParameter('it must look like "127.0.0.1:9000"', param_hint="--listen")
+    try:
+        web.run_app(Issuer(url or f"http://{listen}").application(), host=host, port=int(port))
+    except (OSError, ValueError, OverflowError) as error:
+        raise click.ClickException(f"cannot listen on {listen}: {error}") from None
 
 
 if __name__ == "__main__":
