@@ -15,7 +15,7 @@ from tollhouse.demo.tour import invite, tour
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="[default: any free port]")
 @clean_exit
 def command(once: bool, port: int) -> None:
-    """Follow a paid call from 402 to the ledger, with no Docker and no TEE."""
+    """Follow a paid call from 402 to the ledger. It needs no Docker and no TEE."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with (
