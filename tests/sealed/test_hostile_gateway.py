@@ -1,7 +1,9 @@
 """Whatever a gateway does, no fee is unapproved and no result is false. Both clients are tried."""
 
 import json
+import secrets
 import threading
+import time
 from dataclasses import replace
 
 import pytest
@@ -169,6 +171,20 @@ def test_it_fakes_a_401_after_delivery(manager, gateway, connect):
     gateway.tamper = once
     assert caller.call("free").error == "OutcomeUnknown"  # it has no guard, so it is not resent
     assert [seen.target for seen in manager.app.requests] == ["/browse", "/free"]
+
+
+def test_it_fakes_a_401_and_the_repeat_is_given_the_stored_answer(manager, gateway, connect):
+    def tamper(call):
+        gateway.tamper = gateway.forward
+        gateway.forward(call)
+        blocked = {"version": time.time_ns() // 1000, "payers": [payer]}
+        assert manager.admin("PUT", "/api/v1/blocked-payers", blocked).status == 200
+        return EXPIRED
+
+    gateway.tamper, payer = tamper, f"payer-{secrets.token_hex(4)}"
+    caller = connect(token=manager.token(payer))
+    assert caller.call("browse").replayed
+    assert caller.spent == sum(credits(manager)) == 5000
 
 
 @pytest.mark.parametrize("status", [200, 500])

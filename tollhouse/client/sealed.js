@@ -250,7 +250,7 @@ export class SealedClient {
       if (ask && (await ask({ ...offer })) !== true) throw refused("it was declined");
       request.idempotencyKey ??= base64url(random(16));
       const response = await this.#send(request, credits);
-      mayBeCharged = response.charged > 0 && !response.replayed;
+      mayBeCharged = response.charged > 0 && (!response.replayed || request.repeated);
       return response;
     } catch (error) {
       mayBeCharged = error instanceof OutcomeUnknown;
@@ -290,6 +290,7 @@ export class SealedClient {
     try {
       return await attempt().catch(async (error) => {
         if (error?.unsealedStatus !== 401 || !repeatable) throw error;
+        request.repeated = true; // so a replay's fee may be the first copy's
         const response = await attempt();
         // Only the app's own answer proves that the first copy never ran, and never will.
         if (credits && response.refusal) {

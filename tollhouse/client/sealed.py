@@ -167,6 +167,8 @@ class AsyncSealedClient(AsyncClient):
             if hold and (code := answer.headers.get("X-Tollhouse-Refusal")):
                 answer.close()
                 raise Unproven(f"an unsealed 401 came instead, and the repeat was refused ({code})")
+            if hold and "Idempotent-Replayed" in answer.headers:
+                hold.unknown()  # its fee may be the first copy's, and not an earlier call's
         except BaseException as error:
             if hold:
                 hold.unknown()
