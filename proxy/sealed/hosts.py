@@ -1,6 +1,7 @@
 """Each app's session key. It is derived from what the leaf says, and so changes with that."""
 
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from dataclasses import dataclass, replace
 
 import msgspec
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -24,13 +25,15 @@ class Host:
     key: ec.EllipticCurvePrivateKey
     point: bytes
     trusts_gateway: bool
-    uploads: Allowance = field(default_factory=Allowance)  # an envelope cannot be streamed
+    uploads: Allowance  # an envelope cannot be streamed
 
 
 class Hosts:
     def __init__(self, table: SessionTable) -> None:
         self._table = table
         self._by_app: dict[str, Host] = {}
+        # A Host is made anew whenever any app changes, while its envelopes are still held.
+        self._uploads: defaultdict[str, Allowance] = defaultdict(Allowance)
 
     async def of(self, app: App) -> Host:
         host = self._by_app.get(app.name)
@@ -41,6 +44,7 @@ class Hosts:
             key = ec.derive_private_key(secret % (curve.group_order - 1) + 1, curve)
             # Read from the attested bytes, so that what is enforced is what callers were shown.
             billing = msgspec.json.decode(app.served_manifest, type=_Measured).sealed_billing
-            host = Host(app.workload, terms, key, point_of(key.public_key()), billing == "compat")
+            point, uploads = point_of(key.public_key()), self._uploads[app.name]
+            host = Host(app.workload, terms, key, point, billing == "compat", uploads)
             self._by_app[app.name] = host
         return host

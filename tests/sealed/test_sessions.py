@@ -444,3 +444,22 @@ def test_no_nonce_is_used_twice_even_when_workers_die(manager, session):
         assert spent.send().body == b"replay\n"
     assert len(set(counters)) == len(counters) > 20
     assert len({counter >> 32 for counter in counters}) >= 2 and max(counters) < 2**53
+
+
+def test_the_limit_on_held_envelopes_outlasts_a_change_to_another_app(deploy):
+    manager = deploy(start=False)
+    manager.config["apps"].append(manager.entry({}, "other", "other.test"))
+    session = Session(manager.start())
+    largest = replace(session.bare(), envelope=bytes(sealed.MAX_ENVELOPE_BYTES)).encoded()
+
+    def is_busy():
+        return session.bare(body=bytes(100_000)).send().code == "app_busy"
+
+    with contextlib.ExitStack() as stack:
+        for _ in range(8):
+            stack.enter_context(manager.connect()).sendall(largest[:-1])
+        eventually(is_busy)
+        frozen = manager.admin("POST", "/api/v1/containers/other/freeze", {"frozen": True})
+        assert frozen.status == 200
+        assert is_busy()
+    eventually(lambda: not is_busy())
