@@ -96,6 +96,9 @@ class Launcher:
 
     def _check_hostname(self, load: Load) -> None:
         if hostname := load.routed_hostname:
+            # The app would get operators' requests, and the registry passwords in them.
+            if hostname in self._config.tls.names:
+                raise LoadError(f'`hostname` "{hostname}" is the management API\'s, in `tls.names`')
             for slot in self._slots.values():
                 if slot.name != load.name and hostname in slot.hostnames:
                     raise LoadError(f'`hostname` "{hostname}" is in use by app "{slot.name}"')

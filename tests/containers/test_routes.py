@@ -89,6 +89,20 @@ def test_other_faults_show_in_status_until_an_unload(manager):
     assert status_of(manager, "new") is None
 
 
+def test_an_app_cannot_take_a_name_of_the_management_api(deploy, tmp_path):
+    no_engine = ("env", f"DOCKER_HOST=unix://{tmp_path}/absent")
+    manager = deploy(apps=[], tls={"names": ["manager.test"]}, prefix=no_engine)
+    manager.admin("POST", CONTAINERS, LOAD | {"port": 80, "hostname": "manager.test"})
+    refusal = '`hostname` "manager.test" is the management API\'s, in `tls.names`'
+    assert failure_of(manager, "new") == refusal
+
+    manager.stop()
+    manager.config["apps"] = [manager.entry(MANIFEST, hostname="manager.test")]
+    manager.spawn()
+    assert manager.process.wait(60) == 1
+    assert refusal in manager.log_path.read_text()
+
+
 def test_a_freeze_must_say_which_way_and_name_a_loaded_app(manager):
     assert manager.admin("POST", f"{CONTAINERS}/browser/freeze", {}).status == 400
     assert manager.admin("POST", f"{CONTAINERS}/absent/freeze", {"frozen": True}).status == 500
