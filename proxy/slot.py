@@ -156,7 +156,7 @@ class Slot:
             await self._around.publish()
             await self._around.store.save()
             if serving and reason:
-                await self._drain(serving)
+                await asyncio.gather(self._drain(serving), cancel(self._retiring))
                 await serving.pause(True)
         log("app_frozen" if reason else "app_resumed", app=self.name)
 
@@ -166,8 +166,10 @@ class Slot:
         for task in loads:
             task.cancel()
         async with self._turn, self._keeper_relieved():
-            await self._forget()
-            await cancel(self._retiring)
+            try:
+                await self._forget()
+            finally:
+                await cancel(self._retiring)
         log("app_unloaded", app=self.name)
 
     async def shut_down(self) -> None:
@@ -280,9 +282,11 @@ class Slot:
         await self._save_if_possible()
 
     async def _retire(self, old: Deployment) -> None:
-        """Waits for long calls too, without holding up the next load. An unload hurries it."""
+        """Waits for long calls without holding up the next load. A freeze or unload hurries it."""
         try:
-            await self._around.drain(old.run.instance, self._around.config.limits.replace_seconds)
+            if not old.paused:  # or its calls could never end: nothing will resume it
+                seconds = self._around.config.limits.replace_seconds
+                await self._around.drain(old.run.instance, seconds)
         finally:
             await finish(self._dismiss(old))
 

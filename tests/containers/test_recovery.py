@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from tests.support.apps import CONFIGURE, LoadedApp
-from tests.support.manager import eventually
+from tests.support.apps import CONFIGURE, CONTAINERS, LoadedApp
+from tests.support.engine import BROWSE
+from tests.support.manager import encode_request, eventually, read_response
 from tests.support.relays import EngineRelay
 
 
@@ -96,6 +97,24 @@ def test_a_silent_or_absent_engine_holds_up_no_call(lone_app, engine, image, rel
     relay.mode = "up"
     assert app.container.id == container
     manager.stop()
+
+
+def test_an_unload_without_the_engine_still_cuts_the_calls_of_a_replaced_app(
+    lone_app, image, relay
+):
+    app = lone_app(prefix=relay.prefix, limits={"drain_seconds": 0.1})
+    manager = app.manager.start()
+    app.load(image)
+    with manager.connect(app.hostname) as sock:
+        sock.sendall(encode_request("GET", f"{BROWSE}?hold", manager.approval(), host=app.hostname))
+        eventually(lambda: app.run("test -e /tmp/called")[0] == 0)
+        app.load(image)
+        relay.mode = "absent"
+        assert manager.admin("DELETE", f"{CONTAINERS}/{app.name}").code == "unload_failed"
+        assert read_response(sock).code == "app_failed"
+    relay.mode = "up"
+    manager.stop()
+    assert app.leftovers() == []
 
 
 def test_a_stored_load_waits_for_the_engine_but_a_configured_one_ends_the_start(

@@ -96,7 +96,7 @@ def test_a_replaced_app_runs_on_for_a_long_call_without_holding_up_the_next_load
     old, approved = app.container, app.manager.approval(5000)
     with app.manager.connect(app.hostname) as sock:
         sock.sendall(encode_request("GET", f"{BROWSE}?hold", approved, host=app.hostname))
-        eventually(lambda: old.exec_run(["test", "-e", "/tmp/called"]).exit_code == 0)
+        eventually(lambda: app.run("test -e /tmp/called")[0] == 0)
         app.load(dearer)
         app.load(image)
         old.exec_run(["touch", "/tmp/released"])
@@ -104,6 +104,29 @@ def test_a_replaced_app_runs_on_for_a_long_call_without_holding_up_the_next_load
     eventually(
         lambda: old.id not in [each.id for each in engine.docker.containers.list(sparse=True)]
     )
+
+
+@pytest.mark.parametrize("order", ["load, freeze", "freeze, load", "load, unload", "load, stop"])
+def test_a_replaced_app_does_not_outlast_a_freeze_an_unload_or_the_manager(
+    deploy, engine, image, dearer, order
+):
+    app = LoadedApp(deploy(apps=[], limits={"drain_seconds": 0.1}), engine)
+    app.load(image)
+    old, approved = app.container, app.manager.approval(5000)
+    steps = {
+        "load": lambda: app.load(dearer),
+        "freeze": app.freeze,
+        "unload": app.unload,
+        "stop": app.manager.stop,
+    }
+    with app.manager.connect(app.hostname) as sock:
+        sock.sendall(encode_request("GET", f"{BROWSE}?hold", approved, host=app.hostname))
+        eventually(lambda: app.run("test -e /tmp/called")[0] == 0)
+        for step in order.split(", "):
+            steps[step]()
+        eventually(lambda: len(app.leftovers()) == (2 if "freeze" in order else 0))
+    assert old.id not in [each.id for each in engine.containers(app.name)]
+    assert "stop" in order or not app.fees()
 
 
 def test_a_failed_load_leaves_the_old_app_serving(app, engine, image, dearer):
