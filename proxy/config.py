@@ -5,7 +5,7 @@ import os
 import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 import msgspec
@@ -39,7 +39,7 @@ class Config(Section, frozen=True):
     auth: Auth
     listen: Text = "127.0.0.1:8443"
     state_dir: Text = "state"
-    tee: Literal["auto", "tdx", "sev-snp", "simulated"] = "auto"
+    tee: Annotated[str, Meta(pattern=r"^(auto|tdx|sev-snp|simulated)\Z")] = "auto"
     workers: Annotated[int, Meta(ge=1, le=256)] = field(default_factory=default_workers)
     attestation: Attestation = Attestation()
     tls: Tls = Tls()

@@ -180,6 +180,7 @@ def test_a_paid_call(manager, session):
     assert answer.headers == {
         "x-many": "1, \xe9",
         "content-length": "11",
+        "cache-control": "private",
         "x-billing-charged": "5000 credits",
         "x-billing-call-id": fee["call_id"],
     }
