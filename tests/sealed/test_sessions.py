@@ -459,7 +459,9 @@ def test_the_limit_on_held_envelopes_outlasts_a_change_to_another_app(deploy):
     with contextlib.ExitStack() as stack:
         for _ in range(8):
             stack.enter_context(manager.connect()).sendall(largest[:-1])
-        eventually(is_busy)
+        # A probe that came before the last upload's end would have that upload refused instead.
+        eventually(manager.has_read_everything)
+        assert is_busy()
         frozen = manager.admin("POST", "/api/v1/containers/other/freeze", {"frozen": True})
         assert frozen.status == 200
         assert is_busy()

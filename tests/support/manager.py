@@ -19,6 +19,7 @@ from tests.support.scripted_app import ScriptedApp
 from tollhouse.manifest.label import LABEL, encode_label
 from tollhouse.manifest.oci import write_layout
 
+_ESTABLISHED = "01"
 APP_ID = "0123456789abcdef0123456789abcdef"
 
 
@@ -250,6 +251,13 @@ class Manager:
             for sample in family.samples
             if sample.name == name and labels.items() <= sample.labels.items()
         )
+
+    def has_read_everything(self):
+        """Whether no byte waits in the kernel, at either end of any caller's connection."""
+        port = f":{self.port:04X}"
+        rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
+        ours = [row for row in rows if row[1].endswith(port) or row[2].endswith(port)]
+        return all(row[4] == "00000000:00000000" for row in ours if row[3] == _ESTABLISHED)
 
     def settle_down(self):
         """Waits until callers' connections have ended, and their calls with them."""
