@@ -126,7 +126,9 @@ def test_a_purchase_by_keyboard_alone(manager, page):
         expect(page.get_by_label("url")).to_be_focused()
     assert not manager.app.requests
 
-    for key in ("Control+Enter", "Tab", "Enter"):
+    press("Control+Enter")
+    expect(page.get_by_role("dialog")).to_be_visible()
+    for key in ("Tab", "Enter"):
         press(key)
     expect(page.locator(".charge")).to_have_text("Charged 5,000 credits (£0.005)")
     expect_spent(page, before + 5000)

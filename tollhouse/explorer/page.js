@@ -57,22 +57,28 @@ function listTools(listed) {
   buttons[Math.max(0, listed.tools.findIndex((tool) => tool.name === chosenName))]?.click();
 }
 
-function askConsent(listed, tool) {
+let lastAnswer;
+
+async function askConsent(listed, tool) {
   const dialog = byId("consent");
+  // A dialog's "close" event comes late, and must not be taken for the answer to a new question.
+  if (!dialog.open) await lastAnswer;
+  if (dialog.open) return false;
   fill(byId("consent-price"), credits(tool.price), " ", el("span.hint", {}, tool.price.pounds));
   const image = el("code", {}, listed.attestation.image_digest);
   fill(byId("consent-terms"), facts([["Tool", tool.name], ["App", listed.app], ["Image", image]]));
   fill(byId("pay"), `Pay ${money(tool.price)}`);
   dialog.returnValue = "";
   dialog.showModal();
-  return new Promise((resolve) => {
+  lastAnswer = new Promise((resolve) => {
     dialog.addEventListener("close", () => resolve(dialog.returnValue === "pay"), { once: true });
   });
+  return lastAnswer;
 }
 
 async function order(listed, index, json) {
   const tool = listed.tools[index];
-  if (tool.price && (byId("consent").open || !(await askConsent(listed, tool)))) return;
+  if (tool.price && !(await askConsent(listed, tool))) return;
   const terms = tool.price ? { approved: tool.price.credits, key: crypto.randomUUID() } : {};
   const call = new Call(
     tool.name,
