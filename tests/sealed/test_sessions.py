@@ -454,7 +454,8 @@ def test_the_limit_on_held_envelopes_outlasts_a_change_to_another_app(deploy):
     largest = replace(session.bare(), envelope=bytes(sealed.MAX_ENVELOPE_BYTES)).encoded()
 
     def is_busy():
-        return session.bare(body=bytes(100_000)).send().code == "app_busy"
+        """Too large to arrive with its head, in which case it would not be counted."""
+        return session.bare(body=bytes(2_000_000)).send().code == "app_busy"
 
     with contextlib.ExitStack() as stack:
         for _ in range(8):
