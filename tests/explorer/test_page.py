@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 
 import tollhouse
 from tests.support.browser import chromium
+from tests.support.components import ECHO, component, price, wasm_entry
 from tests.support.manager import eventually, tool
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script></textarea>"
@@ -289,3 +290,16 @@ def test_consent_to_an_old_price_pays_no_new_one(deploy, explore, page):
     expect(page.locator("#verdict")).to_have_text("Not verified")
     expect(page.locator("#checks .outcome").first).to_have_text("failed")
     expect(page.get_by_role("button", name="Call for")).to_be_hidden()
+
+
+def test_a_purchase_from_a_wasm_app(browser, deploy, explore, tmp_path):
+    guest = component({"echo": ECHO}, {"price:echo": price(5000)})
+    manager = deploy(apps=[wasm_entry(tmp_path, guest)])
+    with browser.new_page() as page:
+        page.goto(explore(manager))
+        page.get_by_role("textbox", name=re.compile("^text")).fill("there and back")
+        page.get_by_role("button", name=re.compile("^Call for")).click()
+        page.locator("#pay").click()
+        expect(page.locator(".charge")).to_have_text("Charged 5,000 credits (£0.005)")
+        expect(page.locator("#calls")).to_contain_text('"value": "there and back"')
+    assert [fee["credits"] for fee in manager.fees()] == [5000]
