@@ -29,7 +29,7 @@ smoke: $(READY)
 links:
 	@mkdir -p $(LINKS)/tollhouse
 	@find $(LINKS)/tollhouse -xtype l -delete
-	@ln -sfn $(addprefix $(CURDIR)/,manifest attestation proxy $(wildcard tollhouse/*)) $(LINKS)/tollhouse/
+	@ln -sfn $(addprefix $(CURDIR)/,wire manifest attestation sandbox proxy $(wildcard tollhouse/*)) $(LINKS)/tollhouse/
 
 # Needs uv.
 LOCK := uv pip compile -q pyproject.toml --universal --python-version 3.11 --generate-hashes --no-header

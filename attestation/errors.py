@@ -11,3 +11,7 @@ class EvidenceError(TollhouseError):
 
 class CollateralError(TollhouseError):
     """The vendor's certificates and revocation lists could not be read or fetched."""
+
+
+class ProviderError(Exception):
+    """There is no evidence or collateral to be had. The message says why."""

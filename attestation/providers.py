@@ -4,13 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-from tollhouse.attestation.errors import CollateralError
+from tollhouse.attestation.errors import CollateralError, ProviderError
 
 REPORT_FOLDER = "/sys/kernel/config/tsm/report"
-
-
-class ProviderError(Exception):
-    """There is no evidence or collateral to be had. The message says why."""
 
 
 class Provider(Protocol):

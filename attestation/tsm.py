@@ -9,8 +9,7 @@ from pathlib import Path
 
 from tollhouse.attestation import layouts
 from tollhouse.attestation.collateral import CollateralSource
-from tollhouse.attestation.errors import TollhouseError
-from tollhouse.attestation.providers import ProviderError
+from tollhouse.attestation.errors import ProviderError, TollhouseError
 
 TEES = {"tdx_guest": "tdx", "sev_guest": "sev-snp"}
 ATTEMPTS = 3

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives import serialization
 from bench.rig import FRONT_CORE, Door, Rig, free_port, pinned, program
 from tollhouse.attestation.authority import Authority
 from tollhouse.attestation.leaf import Platform
-from tollhouse.proxy.leaves import PLATFORM, Leaf, LeafIssuer
+from tollhouse.proxy.evidence.leaves import PLATFORM, Leaf, LeafIssuer
 
 
 def _certificate(folder: Path) -> tuple[Path, Path]:

@@ -8,7 +8,7 @@ import secrets
 from collections import defaultdict
 
 from bench.rig import REQUEST_BODY, Door, Rig, Run, median, print_table
-from tests.sealed.peer import Session, head
+from tests.proxy.protocols.sealed.peer import Session, head
 from tests.support.manager import Manager, encode_request
 
 ROUNDS = 3

@@ -14,8 +14,8 @@ from wasmtime.component import Component, Linker
 from bench.rig import FRONT_CORE, MIB, Door, Rig, Run, cpu_seconds, family, median, print_table
 from tests.support.components import ECHO, SPIN, component, price, wasm_entry
 from tests.support.manager import Manager, encode_request, eventually
-from tollhouse.proxy.runtimes.wasm import DEFAULT_CONCURRENCY, DEFAULT_FUEL
-from tollhouse.proxy.wasm.engine import new_engine
+from tollhouse.proxy.launcher.runtimes.wasm import DEFAULT_CONCURRENCY, DEFAULT_FUEL
+from tollhouse.sandbox.engine import new_engine
 
 ROUNDS = 3
 TEXT = "x" * 244

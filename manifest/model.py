@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tollhouse.manifest.patterns import Pattern, Patterns, endpoint_pattern
-from tollhouse.manifest.routes import AmbiguousKey, BadPath, key_readings, key_segments
+from tollhouse.manifest.routes import RESERVED, AmbiguousKey, BadPath, key_readings, key_segments
 from tollhouse.manifest.surfaces import Surfaces
 
 
@@ -69,6 +69,11 @@ class Route:
     priced: Tool | None = None
     guarded: Tool | None = None
 
+    def price_for(self, method: str) -> Price | None:
+        """What a call may be charged. The gate answers HEAD and OPTIONS itself, for nothing."""
+        tool = self.priced
+        return tool.price if tool and method != "HEAD" and method != "OPTIONS" else None
+
 
 @dataclass(frozen=True, slots=True)
 class Manifest:
@@ -98,6 +103,8 @@ class Manifest:
 
         Raises BadPath if the path could reach two routes whose rules cannot both be applied.
         """
+        if key.startswith(RESERVED):  # though a priced /{a}/{b} would match it
+            return _UNDECLARED
         if not isinstance(key, AmbiguousKey):
             return self._literal.get(key) or self._search(key_segments(key))
         routes = [self._search(reading) for reading in sorted(key.readings)]

@@ -84,7 +84,9 @@ def test_an_installed_demo_runs_outside_the_checkout(tmp_path, source):
         ["git", "ls-tree", "-r", "--name-only", "HEAD"], cwd=ROOT, text=True
     )
     for name in tracked.split():
-        if name.startswith(("tollhouse/", "manifest/", "attestation/", "proxy/")):
+        if name.startswith(
+            ("tollhouse/", "wire/", "manifest/", "attestation/", "sandbox/", "proxy/")
+        ):
             assert (packages / "tollhouse" / name.removeprefix("tollhouse/")).exists()
     demo = [tmp_path / "env/bin/tollhouse", "demo", "--once"]
     assert_whole_tour(subprocess.check_output(demo, cwd=tmp_path, text=True))

@@ -22,11 +22,12 @@ from tollhouse.client.attesting import Attestation
 from tollhouse.client.consent import Budget, Consent, Hold, Offer
 from tollhouse.client.errors import ConsentRefused, OutcomeUnknown
 from tollhouse.client.responses import Response
-from tollhouse.manifest.money import pounds
-from tollhouse.proxy.mcp import messages
-from tollhouse.proxy.mcp.catalogue import Catalogue
-from tollhouse.proxy.mcp.messages import Id, Message, Result, RpcError, failure
-from tollhouse.proxy.settings import MIB
+from tollhouse.manifest.mcp_catalogue import Catalogue
+from tollhouse.manifest.money import in_both_units
+from tollhouse.wire import mcp
+from tollhouse.wire.mcp import Id, Message, Result, RpcError, failure
+from tollhouse.wire.price import price_text
+from tollhouse.wire.sizes import MIB
 
 MAX_LINE_BYTES = 64 * MIB  # the most that a manager can be set to accept
 MAX_OPEN_REQUESTS = 256
@@ -69,33 +70,33 @@ class Bridge:
     async def answer(self, message: Message) -> Result:
         """Raises RpcError."""
         if message.modern:
-            messages.require_envelope(message)
-            messages.require_known_version(message)
+            mcp.require_envelope(message)
+            mcp.require_known_version(message)
         if message.method == "tools/call":
             return await self._call(message)
         try:
             return (await self.attest())[1].answer(message)
         except TollhouseError as error:
-            raise RpcError(messages.INTERNAL_ERROR, str(error)) from None
+            raise RpcError(mcp.INTERNAL_ERROR, str(error)) from None
 
     async def _call(self, message: Message) -> Result:
         try:
             result = await self._attempt(message)
-            if result.get("_meta", {}).get(messages.REFUSAL) in _REPRICED:
+            if result.get("_meta", {}).get(mcp.REFUSAL) in _REPRICED:
                 result = await self._attempt(message)  # under the price list that is attested now
             return result
         except ConsentRefused as refusal:
             self._note(str(refusal))
             text = f"{refusal}. Nothing was charged. Only the user can change these limits."
-            price = f"{refusal.price} credits"
-            return failure(text, {messages.REFUSAL: "over_limit", messages.ASKED_PRICE: price})
+            price = price_text(refusal.price)
+            return failure(text, {mcp.REFUSAL: "over_limit", mcp.ASKED_PRICE: price})
         except OutcomeUnknown as error:
             self._note(str(error))
             text = f"{error}. The call may have run, and may have been charged."
-            return failure(text, {messages.REFUSAL: "outcome_unknown"})
+            return failure(text, {mcp.REFUSAL: "outcome_unknown"})
         except TollhouseError as error:
             self._note(str(error))
-            return failure(f"{error}. Nothing was sent or charged.", {messages.REFUSAL: "not_sent"})
+            return failure(f"{error}. Nothing was sent or charged.", {mcp.REFUSAL: "not_sent"})
 
     async def _attempt(self, message: Message) -> Result:
         attestation, catalogue = await self.attest()
@@ -108,7 +109,7 @@ class Bridge:
         hold = None
         if tool.price:
             hold = await self._consent.approve(Offer(tool, tool.price.credits, attestation), number)
-            params["_meta"] = {messages.APPROVED: f"{tool.price.credits} credits"}
+            params["_meta"] = {mcp.APPROVED: price_text(tool.price.credits)}
         call = {"jsonrpc": "2.0", "id": number, "method": "tools/call", "params": params}
         response = await self._send(call, hold)
 
@@ -116,11 +117,11 @@ class Bridge:
             answer = msgspec.json.decode(response.body, type=_Answer)
         except ValueError:
             answer = _Answer(error=response.error)
-        result = answer.result or failure(answer.reason, {messages.REFUSAL: response.refusal})
+        result = answer.result or failure(answer.reason, {mcp.REFUSAL: response.refusal})
         if response.charged:
             left = self._budget.remaining
-            result["_meta"][BUDGET_LEFT] = f"{left} credits"
-            cost = f"{response.charged} credits ({pounds(response.charged)})"
+            result["_meta"][BUDGET_LEFT] = price_text(left)
+            cost = in_both_units(response.charged)
             self._note(f"{tool.name}: charged {cost}, call {response.call_id}; {left} left")
         return result
 
@@ -128,7 +129,7 @@ class Bridge:
         # With an idempotency key, a call that the host gives up on would run on and be charged.
         try:
             response = await self._client.request(
-                "POST", messages.PATH, json=call, max_bytes=_MAX_ANSWER_BYTES
+                "POST", mcp.PATH, json=call, max_bytes=_MAX_ANSWER_BYTES
             )
         except BaseException as error:
             unsent = isinstance(error, TollhouseError) and not isinstance(error, OutcomeUnknown)
@@ -157,11 +158,11 @@ class Stdio:
         loop = asyncio.get_running_loop()
         lines = asyncio.Queue[bytes](maxsize=1)
 
-        def hand_over(line: bytes) -> None:
+        def replay_if_paid(line: bytes) -> None:
             with contextlib.suppress(RuntimeError, concurrent.futures.CancelledError):  # at exit
                 asyncio.run_coroutine_threadsafe(lines.put(line), loop).result()
 
-        threading.Thread(target=self._read, args=(hand_over,), daemon=True).start()
+        threading.Thread(target=self._read, args=(replay_if_paid,), daemon=True).start()
         try:
             async with self._tasks:
                 while line := await lines.get():
@@ -174,14 +175,14 @@ class Stdio:
         except* BrokenPipeError:
             pass  # the open calls have been cancelled, and hanging up before an answer is free
 
-    def _read(self, hand_over: Callable[[bytes], None]) -> None:
+    def _read(self, replay_if_paid: Callable[[bytes], None]) -> None:
         try:
             while line := self._source.readline(MAX_LINE_BYTES + 1):
-                hand_over(line)
+                replay_if_paid(line)
                 while line and not line.endswith(b"\n"):  # the rest of one that is too long
                     line = self._source.readline(MIB)
         finally:
-            hand_over(b"")
+            replay_if_paid(b"")
 
     def _reader_has_gone(self) -> bool:
         poll = select.poll()
@@ -193,15 +194,15 @@ class Stdio:
         try:
             if len(line) > MAX_LINE_BYTES:
                 reason = f"the message exceeds {MAX_LINE_BYTES} bytes"
-                raise RpcError(messages.INVALID_REQUEST, reason)
-            message = messages.read_message(line)
+                raise RpcError(mcp.INVALID_REQUEST, reason)
+            message = mcp.read_message(line)
             if message.id is UNSET:
                 self._notice(message)
             elif message.id in self._open:
-                raise RpcError(messages.INVALID_REQUEST, "a request with that id is still open")
+                raise RpcError(mcp.INVALID_REQUEST, "a request with that id is still open")
             elif len(self._open) >= MAX_OPEN_REQUESTS:
                 reason = f"{MAX_OPEN_REQUESTS} requests are open already"
-                raise RpcError(messages.INTERNAL_ERROR, reason)
+                raise RpcError(mcp.INTERNAL_ERROR, reason)
             else:
                 self._start(message.id, message)
         except RpcError as error:

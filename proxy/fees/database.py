@@ -17,7 +17,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tollhouse.proxy.logs import log
+from tollhouse.proxy.core.logs import log
 
 FORMAT_VERSION = 1
 _SCHEMA = """

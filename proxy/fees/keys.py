@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from sqlite3 import Connection
 
+from tollhouse.proxy.config.settings import Limits
 from tollhouse.proxy.fees.database import read_state
 from tollhouse.proxy.fees.ring import Fee
-from tollhouse.proxy.settings import Limits
 
 _ROW_BYTES = 150  # what a row and its indexes take beside the content
 _EXPIRED_AT_ONCE = 5_000

@@ -27,7 +27,7 @@ class Fee(msgspec.Struct, gc=False):
 
 
 @dataclass(frozen=True, slots=True)
-class Takings:
+class FeeBatch:
     """Some fees of one app, already in JSON, so that the hub's work does not grow with each."""
 
     app: str
@@ -36,9 +36,9 @@ class Takings:
     events: str
 
     @staticmethod
-    def of(fees: list[Fee]) -> "Takings":
+    def of(fees: list[Fee]) -> "FeeBatch":
         credits = sum([fee.credits for fee in fees])
-        return Takings(fees[0].app, len(fees), credits, msgspec.json.encode(fees).decode())
+        return FeeBatch(fees[0].app, len(fees), credits, msgspec.json.encode(fees).decode())
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +48,7 @@ class Ack:
     call_id: str | None
 
 
-def append(connection: Connection, takings: Takings) -> None:
+def append(connection: Connection, takings: FeeBatch) -> None:
     connection.execute(
         "INSERT INTO fees (app, event) SELECT ?, value FROM json_each(?)",
         (takings.app, takings.events),

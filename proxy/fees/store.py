@@ -10,11 +10,11 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import Protocol
 
-from tollhouse.proxy.exchange import Refusal, retry_after
+from tollhouse.proxy.config.settings import Limits
+from tollhouse.proxy.core.exchange import Refusal, retry_after
+from tollhouse.proxy.core.logs import log
 from tollhouse.proxy.fees import keys, ring, spent_ids
 from tollhouse.proxy.fees.database import Database, Result, StoreError, Work, write_state
-from tollhouse.proxy.logs import log
-from tollhouse.proxy.settings import Limits
 
 _LARGEST_LOAN = 512
 _RETRY_SECONDS = 0.5
@@ -29,7 +29,7 @@ def billing_backlog() -> Refusal:
 class Batch:
     """What a worker hands in. It is stored whole or not at all."""
 
-    takings: list[ring.Takings] = field(default_factory=list)
+    takings: list[ring.FeeBatch] = field(default_factory=list)
     endings: list[keys.KeyEnding] = field(default_factory=list)
     receipts: list[tuple[bytes, bytes]] = field(default_factory=list)
     ids: spent_ids.Rows = field(default_factory=list)  # added by the hub
@@ -138,11 +138,11 @@ class FeeStore:
         if ids := self._ids.take_unstored():
             self._store([Batch(ids=ids)])
 
-    def _store(self, batches: list[Batch]) -> asyncio.Future[list[ring.Takings]]:
-        def work(connection: Connection) -> list[ring.Takings]:
+    def _store(self, batches: list[Batch]) -> asyncio.Future[list[ring.FeeBatch]]:
+        def work(connection: Connection) -> list[ring.FeeBatch]:
             return [each for batch in batches for each in _write(connection, batch, self._limits)]
 
-        def done(written: asyncio.Future[list[ring.Takings]]) -> None:
+        def done(written: asyncio.Future[list[ring.FeeBatch]]) -> None:
             if error := written.exception():
                 self._failed += batches
                 self._set_writable(False, error)
@@ -261,10 +261,10 @@ class FeeStore:
         return await self.read(lambda connection: ring.page(connection, after, limit))
 
 
-def _write(connection: Connection, batch: Batch, limits: Limits) -> list[ring.Takings]:
+def _write(connection: Connection, batch: Batch, limits: Limits) -> list[ring.FeeBatch]:
     spent_ids.store(connection, batch.ids)
     earned = list(batch.takings)
-    earned += [ring.Takings.of([fee]) for fee in keys.end(connection, batch.endings, limits)]
+    earned += [ring.FeeBatch.of([fee]) for fee in keys.end(connection, batch.endings, limits)]
     keys.keep(connection, batch.receipts, limits)
     for takings in earned:
         ring.append(connection, takings)

@@ -8,11 +8,12 @@ import pytest
 from tests.support.hardware import Amd, Tsm
 from tollhouse.attestation import binding, layouts, tsm
 from tollhouse.attestation.collateral import CollateralSource
+from tollhouse.attestation.errors import ProviderError
 from tollhouse.attestation.policy import Policy
-from tollhouse.attestation.providers import ProviderError, open_provider
+from tollhouse.attestation.providers import open_provider
 from tollhouse.attestation.simulator import Simulator
 from tollhouse.attestation.verify import Trust, verify_evidence
-from tollhouse.proxy.quotes import Quotes
+from tollhouse.proxy.evidence.quotes import Quotes
 
 DATA = bytes(range(64))
 SIMULATOR = Simulator()

@@ -270,7 +270,7 @@ def test_a_misspelt_argument_is_not_ignored(client):
 
 
 def test_the_manager_imports_neither_the_client_nor_the_verifier():
-    code = "import sys, tollhouse.cli, tollhouse.commands.serve, tollhouse.proxy.supervisor;"
+    code = "import sys, tollhouse.cli, tollhouse.commands.serve, tollhouse.proxy.run.supervisor;"
     code += "print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not [name for name in loaded if name.startswith(("tollhouse.client", "dcap_qvl"))]

@@ -225,7 +225,7 @@ def test_a_receipt_states_the_fee_that_was_recorded(manager, client):
 
 @pytest.mark.parametrize("kept", [1 << 20, 10])
 def test_a_stream_has_its_receipt_at_its_end(manager, client, monkeypatch, kept):
-    monkeypatch.setattr("tollhouse.client.witness.KEPT_BYTES", kept)
+    monkeypatch.setattr("tollhouse.client.receipt_checker.KEPT_BYTES", kept)
     go_on = threading.Event()
 
     def script(seen):

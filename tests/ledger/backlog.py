@@ -23,7 +23,7 @@ def prefill(manager, count, payers, credits=5000):
         database = Database(manager.state_dir / "fees.db")
         for start in range(0, count, BATCH):
             fees = [fee(number) for number in range(start, min(start + BATCH, count))]
-            await database.write(partial(ring.append, takings=ring.Takings.of(fees)))
+            await database.write(partial(ring.append, takings=ring.FeeBatch.of(fees)))
         await database.close()
 
     manager.state_dir.mkdir(mode=0o700, exist_ok=True)

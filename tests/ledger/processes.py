@@ -5,7 +5,7 @@ import multiprocessing
 from tollhouse.cli import main
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tollhouse.commands.ledger_settle", "psycopg", "pytest"])
+_CONTEXT.set_forkserver_preload(["tollhouse.commands.ledger.settle", "psycopg", "pytest"])
 
 
 def _run(arguments):

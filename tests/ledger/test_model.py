@@ -17,7 +17,7 @@ from tests.ledger.feeds import (
 )
 from tests.ledger.model import Model
 from tollhouse.ledger import LedgerError, Puller
-from tollhouse.ledger.pockets import Account, House, Pockets
+from tollhouse.ledger.balances import Account, Balances, House
 
 ACCOUNTS = ["owner", "rival", "platform", "payer", "guest"]
 APPS = {"browser": "owner", "search": "rival", "notes": "owner", "late": "platform"}
@@ -156,7 +156,7 @@ def test_no_more_can_be_cashed_out_than_was_paid_in(seed):
     """Everybody calls everybody, mostly on debt, and cashes out all that they may."""
     choose = random.Random(seed)
     accounts = {number: Account(number, str(number)) for number in range(1, 6)}
-    pockets = Pockets(House(0, 0, 0), accounts.__getitem__)
+    pockets = Balances(House(0, 0, 0), accounts.__getitem__)
     paid_in = cashed = 0
     for _ in range(300):
         payer, owner = choose.sample([*accounts.values()], 2)

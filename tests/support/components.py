@@ -4,7 +4,7 @@ import json
 
 from wasmtime import wat2wasm
 
-from tollhouse.manifest.wit_section import with_docs
+from tollhouse.manifest.wit.section import with_docs
 
 CORE = """
 (memory (export "memory") 1)

@@ -11,7 +11,7 @@ import jwt
 import msgspec
 
 from tollhouse.attestation.policy import Policy
-from tollhouse.attestation.sealed_key import SESSION_KEY_PATH, read_session_key
+from tollhouse.attestation.sealed.session_key import SESSION_KEY_PATH, read_session_key
 from tollhouse.client.attesting import Attestation, Attester
 from tollhouse.client.consent import Consent, Hold, Offer
 from tollhouse.client.errors import (
@@ -31,10 +31,10 @@ from tollhouse.client.messages import (
     tool_request,
 )
 from tollhouse.client.pool import Link, Pool
+from tollhouse.client.receipt_checker import ReceiptChecker
 from tollhouse.client.responses import MAX_BYTES, AsyncStream, Outcome, Response
 from tollhouse.client.trust import File, collateral_source, read_trust
 from tollhouse.client.wire import WIRE_ERRORS, describe
-from tollhouse.client.witness import Witness
 from tollhouse.manifest.model import Tool
 from tollhouse.manifest.routes import RESERVED, BadPath, route_key
 from tollhouse.manifest.served import Served
@@ -303,7 +303,7 @@ class _Call:
 
     async def _send(self, link: Link, lines: bytes) -> AsyncStream:
         hold, wanted = self._hold, self._options.get("receipt")
-        witness = Witness(self._message, hold.offer) if hold and wanted else None
+        witness = ReceiptChecker(self._message, hold.offer) if hold and wanted else None
         timeout = self._options.get("timeout") or self._client._timeout
         try:
             head, payload = await link.wire.send(

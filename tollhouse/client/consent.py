@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tollhouse.client.attesting import Attestation
 from tollhouse.client.errors import BadRequest, ConsentRefused
 from tollhouse.manifest.model import Tool
-from tollhouse.manifest.money import pounds
+from tollhouse.manifest.money import in_both_units
 
 # Well inside the day for which a manager remembers a key. After that, a retry could be a second
 # charge, so it needs credits of its own.
@@ -26,7 +26,7 @@ class Offer:
     attestation: Attestation
 
     def __str__(self) -> str:
-        return f"{self.credits} credits ({pounds(self.credits)})"
+        return in_both_units(self.credits)
 
     def same_terms(self, other: "Offer") -> bool:
         return (self.tool.name, self.credits) == (other.tool.name, other.credits)

@@ -11,7 +11,7 @@ import msgspec
 
 from tollhouse.client.errors import BadRequest
 from tollhouse.manifest.served import Served
-from tollhouse.proxy.headers import is_well_formed
+from tollhouse.wire.headers import is_well_formed
 
 Body = bytes | str | Iterable[bytes] | AsyncIterable[bytes]
 Params = Mapping[str, Any]

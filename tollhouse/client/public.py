@@ -5,7 +5,7 @@ from tollhouse.attestation.errors import CollateralError, TollhouseError
 from tollhouse.attestation.findings import Check
 from tollhouse.attestation.policy import Policy, PolicyError, SnpPin, TdxPin
 from tollhouse.attestation.receipts import Receipt, ReceiptError
-from tollhouse.attestation.sealed import SealError
+from tollhouse.attestation.sealed.channel import SealError
 from tollhouse.attestation.verify import VerificationError
 from tollhouse.client.asynchronous import AsyncClient
 from tollhouse.client.attesting import Attestation

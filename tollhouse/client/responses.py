@@ -14,8 +14,8 @@ from tollhouse.attestation.receipts import ReceiptError
 from tollhouse.client.attesting import Attestation
 from tollhouse.client.consent import Hold
 from tollhouse.client.errors import OutcomeUnknown, StatusError
+from tollhouse.client.receipt_checker import ReceiptChecker
 from tollhouse.client.wire import WIRE_ERRORS, describe
-from tollhouse.client.witness import Witness
 
 MAX_BYTES = 256 * 1024 * 1024
 _ERROR_CHARACTERS = 500
@@ -112,7 +112,7 @@ class AsyncStream(Head):
         payload: StreamReader,
         release: Callable[[], None],
         hold: Hold | None,
-        witness: Witness | None,
+        witness: ReceiptChecker | None,
         fetch: Callable[[str], Awaitable[Response]],
     ) -> None:
         super().__init__(outcome)
@@ -178,7 +178,7 @@ class AsyncStream(Head):
             if self._hold:
                 self._hold.charged(replayed=self.replayed)
 
-    async def _collect_receipt(self, witness: Witness) -> None:
+    async def _collect_receipt(self, witness: ReceiptChecker) -> None:
         try:
             compact = self.headers.get("X-Billing-Receipt") or await self._fetch_receipt()
             self._outcome.bundle = witness.bundle(compact, self.call_id, self.attestation)

@@ -10,9 +10,9 @@ import aiohttp
 import msgspec
 from aiohttp import StreamReader
 
-from tollhouse.attestation import sealed
 from tollhouse.attestation.encoding import b64u, from_b64u
-from tollhouse.attestation.sealed import RequestHead
+from tollhouse.attestation.sealed import channel as sealed
+from tollhouse.attestation.sealed.channel import RequestHead
 from tollhouse.client.asynchronous import (
     AsyncClient,
     RequestOptions,

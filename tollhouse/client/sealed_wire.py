@@ -10,10 +10,16 @@ import msgspec
 from multidict import CIMultiDict
 from yarl import URL
 
-from tollhouse.attestation import sealed
 from tollhouse.attestation.certificates import new_key
 from tollhouse.attestation.encoding import b64u, from_b64u
-from tollhouse.attestation.sealed import Channel, RequestHead, ResponseHead, SealError, SessionKeys
+from tollhouse.attestation.sealed import channel as sealed
+from tollhouse.attestation.sealed.channel import (
+    Channel,
+    RequestHead,
+    ResponseHead,
+    SealError,
+    SessionKeys,
+)
 from tollhouse.client.errors import ConnectionFailed
 from tollhouse.client.wire import WIRE_ERRORS, describe, read_all
 

@@ -16,7 +16,7 @@ from OpenSSL import SSL
 
 from tollhouse.client.errors import BadRequest
 from tollhouse.client.messages import Message, Origin
-from tollhouse.proxy.tls import TlsTransport, new_context
+from tollhouse.wire.tls import TlsTransport, new_context
 
 # The first tells a gateway to pass the connection through to the enclave.
 ALPN = [b"privasys-ratls/1", b"http/1.1"]

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from tollhouse.attestation.policy import Policy
-from tollhouse.attestation.sealed_key import SESSION_KEY_PATH, read_session_key
+from tollhouse.attestation.sealed.session_key import SESSION_KEY_PATH, read_session_key
 from tollhouse.attestation.verify import VerificationError
 from tollhouse.client.attesting import Attestation
 from tollhouse.client.blocking import Client

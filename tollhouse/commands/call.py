@@ -17,7 +17,7 @@ from tollhouse.client.errors import ConsentRefused, OutcomeUnknown
 from tollhouse.client.messages import split_url
 from tollhouse.commands.display import echo_json, printable
 from tollhouse.commands.options import NEW_FILE, Connection, connection_options, json_option
-from tollhouse.manifest.money import pounds
+from tollhouse.manifest.money import in_both_units
 from tollhouse.manifest.routes import BadPath, route_key
 
 
@@ -133,7 +133,7 @@ def _open(
         except ConsentRefused as refusal:
             if max_price is not None:
                 raise
-            price = f"{refusal.price} credits ({pounds(refusal.price)})"
+            price = in_both_units(refusal.price)
             if not sys.stdin.isatty():
                 raise click.ClickException(
                     f"this call charges {price}; to pay it, add --max-price {refusal.price}"
@@ -170,7 +170,7 @@ def _write(pieces: Iterable[bytes]) -> None:
 
 def _report_charge(answer: Stream, receipt: Path | None) -> None:
     verb = "Already charged" if answer.replayed else "Charged"
-    amount = f"{answer.charged} credits ({pounds(answer.charged)})"
+    amount = in_both_units(answer.charged)
     click.echo(printable(f"{verb} {amount}, call {answer.call_id}"), err=True)
     if receipt:
         try:

@@ -13,7 +13,7 @@ import click
 )
 def command(config_path: Path) -> None:
     """Run the manager until SIGTERM."""
-    from tollhouse.proxy.supervisor import ServeError, serve
+    from tollhouse.proxy.run.supervisor import ServeError, serve
 
     try:
         serve(config_path)

@@ -8,10 +8,10 @@ import click
 
 from tollhouse.commands.manifest import FILE, print_tools, reported
 from tollhouse.manifest.errors import ManifestError
-from tollhouse.manifest.wit import read_world
-from tollhouse.manifest.wit_rules import Annotations
-from tollhouse.manifest.wit_section import read_component, read_docs, with_docs
-from tollhouse.proxy.wasm.wire import MISSING_EXTRA, Exports
+from tollhouse.manifest.wit.rules import Annotations
+from tollhouse.manifest.wit.section import read_component, read_docs, with_docs
+from tollhouse.manifest.wit.source import read_world
+from tollhouse.sandbox.messages import MISSING_EXTRA, Exports
 
 
 @click.group("wasm")
@@ -58,7 +58,7 @@ def annotate(wit: Path, component: Path, output: Path, world_name: str | None) -
 def _exports(content: bytes) -> Exports:
     if find_spec("wasmtime") is None:
         raise click.ClickException(MISSING_EXTRA)
-    from tollhouse.proxy.wasm.compiler import compile_component
-    from tollhouse.proxy.wasm.engine import new_engine
+    from tollhouse.sandbox.compiler import compile_component
+    from tollhouse.sandbox.engine import new_engine
 
     return compile_component(new_engine(optimise=False), content)[1]

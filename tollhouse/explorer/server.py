@@ -12,7 +12,7 @@ from aiohttp import web
 
 from tollhouse.client.asynchronous import AsyncClient
 from tollhouse.explorer.session import Order, Session
-from tollhouse.proxy.settings import MIB
+from tollhouse.wire.sizes import MIB
 
 MAX_ORDER_BYTES = 16 * MIB
 

@@ -15,10 +15,10 @@ from tollhouse.client.consent import Budget, Consent, Offer
 from tollhouse.client.errors import BadRequest, OutcomeUnknown
 from tollhouse.client.responses import AsyncStream
 from tollhouse.manifest.invocation import callable_tools
+from tollhouse.manifest.mcp_catalogue import object_schema
 from tollhouse.manifest.model import Tool
 from tollhouse.manifest.money import MAX_CREDITS, pounds
-from tollhouse.proxy.mcp.catalogue import object_schema
-from tollhouse.proxy.mcp.strict_json import read_json
+from tollhouse.wire.strict_json import read_json
 
 Event = dict[str, Any]
 

@@ -7,11 +7,11 @@ from typing import Any
 import sqlalchemy as sa
 
 from tollhouse.ledger import schema
+from tollhouse.ledger.balances import Account, Balances, House
 from tollhouse.ledger.database import Session
 from tollhouse.ledger.errors import LedgerError
 from tollhouse.ledger.money import MAX_VOLUME
 from tollhouse.ledger.names import check_account
-from tollhouse.ledger.pockets import Account, House, Pockets
 from tollhouse.ledger.schema import HOUSE, Kind, Pocket, accounts, debts, house
 
 _account_row = attrgetter(*accounts.c.keys())
@@ -39,7 +39,7 @@ class Books:
         self._next_account = session.next_id(accounts)
         self.transaction_id: int = self._house.last_transaction + 1
         self.room: int = MAX_VOLUME - self._house.volume
-        self.pockets = Pockets(
+        self.pockets = Balances(
             House(self._house.platform, self._house.invoiced, self._house.outside), self.account
         )
 

@@ -9,12 +9,12 @@ from typing import Any
 import sqlalchemy as sa
 
 from tollhouse.ledger import registry, schema
+from tollhouse.ledger.balances import Account
 from tollhouse.ledger.books import Books
 from tollhouse.ledger.database import Session
 from tollhouse.ledger.events import Event, Fee, Malformed
 from tollhouse.ledger.money import MAX_NET_FEES
 from tollhouse.ledger.names import subject_of
-from tollhouse.ledger.pockets import Account
 from tollhouse.ledger.registry import Registration
 from tollhouse.ledger.schema import Kind, accounts, registrations, tools
 

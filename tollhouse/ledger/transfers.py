@@ -5,12 +5,12 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from tollhouse.ledger.balances import Account
 from tollhouse.ledger.books import Books, find_account
 from tollhouse.ledger.database import Session
 from tollhouse.ledger.errors import LedgerError
 from tollhouse.ledger.money import MAX_INTEGER, check_credits
 from tollhouse.ledger.names import CALL_ID, check_text
-from tollhouse.ledger.pockets import Account
 from tollhouse.ledger.schema import Kind, Pocket, entries, fees, registrations, tools, transactions
 
 

@@ -1,0 +1,1 @@
+"""Sealed sessions: the channel, the signed session key and vouchers."""

@@ -1,0 +1,115 @@
+"""An app's tools as MCP presents them, and every method that only describes the server."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import msgspec
+
+from tollhouse.manifest.invocation import callable_tools
+from tollhouse.manifest.model import Manifest, Tool
+from tollhouse.manifest.money import in_both_units
+from tollhouse.manifest.served import price_document
+from tollhouse.wire import mcp
+from tollhouse.wire.mcp import Message, Result, RpcError
+
+_LONGEST_NAME = 128
+_NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9._-]")
+_CAPABILITIES: Mapping[str, object] = {"tools": {}}
+# A load can change a price at any moment, so no client should keep the list.
+_UNCACHED = {"ttlMs": 0, "cacheScope": "private"}
+
+
+class Catalogue:
+    """Built once for a manifest."""
+
+    def __init__(self, manifest: Manifest, name: str, image_digest: str) -> None:
+        self.tools = _by_mcp_name(callable_tools(manifest))
+        self._identity = {"name": name, "version": image_digest}
+        listing = [_describe(mcp_name, tool) for mcp_name, tool in self.tools.items()]
+        self._listing = msgspec.Raw(msgspec.json.encode(listing))
+
+    def find(self, message: Message) -> Tool:
+        """The tool that a `tools/call` names."""
+        name = message.params.name
+        if name is None or name not in self.tools:
+            reason = "`name` is missing" if name is None else f"unknown tool: {name[:200]}"
+            raise RpcError(mcp.INVALID_PARAMS, reason, 200)
+        return self.tools[name]
+
+    def answer(self, message: Message) -> Result:
+        """For any request but `tools/call`."""
+        method, modern = message.method, message.modern
+        if method == "tools/list":
+            return {"tools": self._listing, **(_UNCACHED if modern else {})}
+        if method == "ping":
+            return {}
+        if method == "server/discover":
+            return {
+                "supportedVersions": mcp.VERSIONS,
+                "capabilities": _CAPABILITIES,
+                "_meta": {"io.modelcontextprotocol/serverInfo": self._identity},
+                **_UNCACHED,
+            }
+        if method == "initialize" and not modern:
+            asked, known = message.params.protocol_version, mcp.HANDSHAKE_VERSIONS
+            return {
+                "protocolVersion": asked if asked in known else known[0],
+                "capabilities": _CAPABILITIES,
+                "serverInfo": self._identity,
+            }
+        # With a handshake, a 404 would tell the client that its session has ended.
+        status = 404 if modern else 200
+        raise RpcError(mcp.METHOD_NOT_FOUND, f"unknown method: {method[:200]}", status)
+
+
+def _by_mcp_name(tools: Iterable[Tool]) -> dict[str, Tool]:
+    """A name that MCP allows is kept, so no rewritten one can take another tool's place."""
+    stems = [(_NOT_IN_NAMES.sub("_", tool.name)[:_LONGEST_NAME], tool) for tool in tools]
+    kept = {stem for stem, tool in stems if stem == tool.name}
+    repeats = Counter[str]()
+    named: dict[str, Tool] = {}
+    for stem, tool in stems:
+        name = stem
+        while name in named or (name in kept and name != tool.name):
+            short = stem[: _LONGEST_NAME - 8]
+            repeats[short] += 1
+            name = f"{short}-{repeats[short] + 1}"
+        named[name] = tool
+    return named
+
+
+def _describe(name: str, tool: Tool) -> dict[str, object]:
+    sentences = [tool.description]
+    meta: dict[str, object] = {}
+    if price := tool.price:
+        cost = in_both_units(price.credits)
+        sentences.append(f"Each successful call charges {cost}.")
+        meta[mcp.PRICE] = price_document(price)
+    if tool.access:
+        sentences.append(f"It requires {tool.access.label}.")
+        meta[mcp.AUTH] = tool.access.rule
+    members = {
+        "name": name,
+        "title": tool.title or (tool.name if tool.name != name else ""),
+        "description": "\n\n".join(filter(None, sentences)),
+        "inputSchema": object_schema(tool),
+        "_meta": meta,
+    }
+    return {key: value for key, value in members.items() if value}
+
+
+def object_schema(tool: Tool) -> Mapping[str, Any]:
+    """Clients reject the whole list for one schema of the wrong shape, so that one is left open."""
+    schema = {"type": "object", **(tool.input_schema or {})}
+    properties, required = schema.get("properties", {}), schema.get("required", [])
+    well_shaped = (
+        schema["type"] == "object"
+        and isinstance(schema.get("$schema", ""), str)
+        and isinstance(properties, dict)
+        and all(isinstance(each, dict) for each in properties.values())
+        and isinstance(required, list)
+        and all(isinstance(each, str) for each in required)
+    )
+    return schema if well_shaped else {"type": "object"}

@@ -1,0 +1,1 @@
+"""Prices and access rules in a Wasm component's WIT."""

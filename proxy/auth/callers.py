@@ -1,0 +1,57 @@
+"""Works out who sent a request, and which of their credentials the app may see."""
+
+from tollhouse.proxy.auth.tokens import Token, Tokens, bearer
+from tollhouse.proxy.core.apps import App
+from tollhouse.proxy.core.exchange import Request
+from tollhouse.proxy.rules.gate import Caller
+from tollhouse.wire.headers import render
+
+
+async def authenticate(request: Request, app: App, tokens: Tokens) -> tuple[Caller, bytes]:
+    """The caller, and the header lines of those credentials that are the app's own affair."""
+    fields = request.fields
+    caller = Caller()
+    lines = b""
+    sent_bearer = None
+    tool = None
+
+    if (value := fields.get(b"authorization")) is not None:
+        token = None
+        if sent_bearer := bearer(value):
+            token = tokens.remembered(sent_bearer) or await tokens.verify(sent_bearer)
+        if token and token.platform:
+            caller.platform = token.claims
+            caller.payer = token.claims.subject
+        else:
+            tool = _for_this_app(token, app)
+            lines += _unless_withheld(request, b"authorization", token, tokens)
+
+    if (value := fields.get(b"x-app-auth")) is not None:
+        token = await tokens.verify(value)
+        if token and token.platform and sent_bearer is None:
+            caller.payer = token.claims.subject
+        tool = tool or _for_this_app(token, app)
+        lines += _unless_withheld(request, b"x-app-auth", token, tokens)
+
+    if tool:
+        caller.asserted, caller.via = tool.claims.subject, tool.via
+        caller.payer = caller.payer or caller.asserted
+    elif request.subject:
+        caller.asserted = request.subject
+        caller.payer = caller.payer or (request.subject if request.subject_pays else None)
+
+    if value := fields.get(b"sec-websocket-protocol"):
+        offered = [item.strip() for item in value.split(b",") if not tokens.must_withhold(item)]
+        if offered:
+            lines += b"Sec-WebSocket-Protocol: %b\r\n" % b", ".join(offered)
+    return caller, lines
+
+
+def _for_this_app(token: Token | None, app: App) -> Token | None:
+    return token if token and token.tool_of and token.tool_of == app.app_id else None
+
+
+def _unless_withheld(request: Request, name: bytes, token: Token | None, tokens: Tokens) -> bytes:
+    if token.withheld if token else tokens.must_withhold(request.fields[name]):
+        return b""
+    return render(header for header in request.headers if header[0].lower() == name)

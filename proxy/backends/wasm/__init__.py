@@ -1,0 +1,1 @@
+"""Wasm apps, whose guests run in child processes."""

@@ -1,0 +1,58 @@
+"""A Wasm app, as the gate sees it: something that turns an admitted request into an answer."""
+
+from dataclasses import dataclass
+
+from tollhouse.manifest.routes import decoded_path
+from tollhouse.manifest.wit.rules import SCHEMA, rpc_path
+from tollhouse.proxy.backends.wasm.pool import Pool
+from tollhouse.proxy.config.settings import Limits
+from tollhouse.proxy.core.exchange import JSON, NO_STORE, Answer, Backend, Request, WholeAnswer
+from tollhouse.proxy.protocols.wasm_rpc import Rpc
+from tollhouse.sandbox.messages import Guest, failure
+from tollhouse.wire.headers import Headers
+
+_CALL_ID = b"\r\nX-Tollhouse-Call-Id:"
+
+
+@dataclass(frozen=True, slots=True)
+class WasmTarget:
+    app: str
+    guest: Guest
+    concurrency: int
+    credits: tuple[int, ...]  # of each function, to be stated in its answer; the gate charges
+    schema: bytes
+
+    async def open(self, limits: Limits) -> Backend:
+        return WasmBackend(self, limits)
+
+
+class WasmBackend:
+    def __init__(self, target: WasmTarget, limits: Limits) -> None:
+        self._target = target
+        self._body_limit = min(limits.body_bytes, limits.wasm_body_bytes)
+        self.rpc = Rpc(target.app, target.schema, self._body_limit)
+        self._pool = Pool(target.app, target.guest, target.concurrency)
+        # Only a tool's very endpoint runs its function, so it is the tool that the gate judged.
+        self._numbers = {
+            rpc_path(target.app, function["name"]): number
+            for number, function in enumerate(target.guest.compiled.exports.functions)
+        }
+
+    async def send(self, request: Request, header_lines: bytes) -> Answer:
+        number = self._numbers.get(decoded_path(request.path))
+        if number is None:
+            schema = rpc_path(self._target.app, SCHEMA)
+            return _answer(404, failure("not_found", f"no such function; GET {schema} lists them"))
+        if request.method != "POST":
+            return _answer(405, failure("method_not_allowed", "use POST"), [(b"Allow", b"POST")])
+        body = await request.read(self._body_limit)
+        credits = self._target.credits[number] if _CALL_ID in b"\r\n" + header_lines else 0
+        return _answer(*await self._pool.call(number, credits, body))
+
+    def close(self) -> None:
+        self._pool.close()
+
+
+def _answer(status: int, body: bytes, headers: Headers = ()) -> Answer:
+    length = (b"Content-Length", b"%d" % len(body))
+    return WholeAnswer(status, [JSON, NO_STORE, length, *headers], body)

@@ -1,0 +1,1 @@
+"""The one path of a call, from its route to its fee."""

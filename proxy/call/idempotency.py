@@ -1,0 +1,151 @@
+"""A priced call with an Idempotency-Key is dispatched and charged at most once.
+
+The store gets a hash of payer and key, and the answer encrypted under a key derived from both. So
+what is on disk is of no use without the caller's key.
+"""
+
+import hashlib
+import os
+import re
+
+import msgspec
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from tollhouse.proxy.call.request_hash import RequestHash
+from tollhouse.proxy.core.exchange import CallerGone, Peer, Refusal, Reply, ReplyFilter
+from tollhouse.proxy.fees.keys import Holder, KeyEnding
+from tollhouse.proxy.fees.ring import Fee
+from tollhouse.proxy.fees.store import FeeStore
+from tollhouse.wire.headers import Headers
+
+_KEY = re.compile(rb"[ -~]{1,255}")
+_NONCE_BYTES = 12
+
+
+class Kept(msgspec.Struct, array_like=True):
+    """Part of the fee store's format."""
+
+    fee: Fee
+    manifest_hash: bytes
+    status: int
+    reason: bytes
+    headers: list[tuple[bytes, bytes]]
+    body: bytes
+
+
+class Key:
+    """One payer's key, as it is used on one app."""
+
+    def __init__(self, sent: bytes, payer: str, app: str) -> None:
+        if not _KEY.fullmatch(sent):
+            message = "Idempotency-Key must be 1 to 255 printable ASCII characters"
+            raise Refusal(400, "bad_idempotency_key", message)
+        secret = hashlib.sha512(b"tollhouse key\0%b\0%b" % (payer.encode(), sent)).digest()
+        self.id, self._secret = secret[:32], secret[32:]
+        self._app = app
+
+    def fingerprint(self, request_hash: RequestHash) -> bytes | None:
+        if request_hash.digest is None:
+            return None
+        request = request_hash.digest + self._app.encode()
+        return hashlib.blake2b(request, key=self._secret, digest_size=16).digest()
+
+    def seal(self, kept: Kept) -> bytes:
+        nonce, plain = os.urandom(_NONCE_BYTES), msgspec.msgpack.encode(kept)
+        return nonce + AESGCM(self._secret).encrypt(nonce, plain, kept.fee.call_id.encode())
+
+    def unseal(self, call_id: str, answer: bytes) -> Kept:
+        nonce, sealed = answer[:_NONCE_BYTES], answer[_NONCE_BYTES:]
+        plain = AESGCM(self._secret).decrypt(nonce, sealed, call_id.encode())
+        return msgspec.msgpack.decode(plain, type=Kept)
+
+    async def kept_for_repeat(self, holder: Holder, request_hash: RequestHash) -> Kept:
+        """The answer of the call that holds this key. Raises the 409 or 422."""
+        if holder.request is not None:
+            await request_hash.finish()
+            if holder.request != self.fingerprint(request_hash):
+                message = "this Idempotency-Key was used for another request"
+                raise Refusal(422, "idempotency_mismatch", message)
+            if holder.answer is not None:
+                return self.unseal(holder.call_id, holder.answer)
+        raise Refusal(
+            409,
+            "idempotency_conflict",
+            "the call with this Idempotency-Key is still running, or its answer was not kept",
+            [(b"X-Billing-Call-Id", holder.call_id.encode())],
+            details={"call_id": holder.call_id},
+        )
+
+
+class KeyedCall(ReplyFilter):
+    """Copies the answer on its way out, and goes on copying if the caller has left."""
+
+    def __init__(
+        self, inner: Reply, peer: Peer, key: Key, request_hash: RequestHash, most_bytes: int
+    ) -> None:
+        super().__init__(inner)
+        self._peer = peer
+        self._key = key
+        self._request_hash = request_hash
+        self._claimed_with = key.fingerprint(request_hash)
+        self._room = most_bytes
+        self._head: tuple[int, bytes, list[tuple[bytes, bytes]]] = (0, b"", [])
+        self._pieces: list[bytes] = []
+        self._whole = False
+        self._absent = False
+
+    async def claim(self, store: FeeStore, call_id: str) -> Holder | None:
+        """The call that already holds the key, or None if this one now does."""
+        self._peer.run_on = True
+        holder = await store.claim_key(self._key.id, Holder(call_id, self._claimed_with))
+        self._peer.run_on = holder is None
+        return holder
+
+    async def send(
+        self, status: int, headers: Headers, body: bytes, more: bool = False, reason: bytes = b""
+    ) -> None:
+        self._head = status, reason, list(headers)
+        self._copy(body, more)
+        try:
+            await self._inner.send(status, headers, body, more, reason)
+        except CallerGone:
+            self._absent = True
+        self._stop_when_pointless()
+
+    async def write(self, piece: bytes, more: bool) -> None:
+        self._copy(piece, more)
+        if not self._absent:
+            try:
+                await self._inner.write(piece, more)
+            except CallerGone:
+                self._absent = True
+        self._stop_when_pointless()
+
+    def _copy(self, piece: bytes, more: bool) -> None:
+        self._room -= len(piece)
+        if self._room >= 0:
+            self._pieces.append(piece)
+            self._whole = not more
+        else:
+            self._pieces.clear()
+
+    def _stop_when_pointless(self) -> None:
+        """Once the head is out, hanging up cancels the call, as it does without a key."""
+        if self.started:
+            self._peer.run_on = False
+        if self._absent and (self.started or self._room < 0):
+            raise CallerGone
+
+    def ending(self, fee: Fee, manifest_hash: bytes, earned: bool, freed: bool) -> KeyEnding:
+        fingerprint = self._claimed_with or self._key.fingerprint(self._request_hash)
+        answer = None
+        if earned and self._whole and fingerprint:
+            answer = self._key.seal(Kept(fee, manifest_hash, *self._head, b"".join(self._pieces)))
+        return KeyEnding(
+            self._key.id,
+            fee.call_id,
+            freed,
+            late_request=None if self._claimed_with else fingerprint,
+            answer=answer,
+            fee_if_kept=fee if answer and not self.started else None,
+        )

@@ -1,0 +1,91 @@
+"""Signs a receipt for a paid call that asks for one, and serves those of streams afterwards."""
+
+import hashlib
+
+from tollhouse.attestation.receipts import Receipt, response_hasher, sign_receipt
+from tollhouse.proxy.call.request_hash import RequestHash
+from tollhouse.proxy.core.exchange import Refusal, Reply, ReplyFilter, send_json
+from tollhouse.proxy.evidence.leaves import Leaf
+from tollhouse.proxy.fees.recorder import FeeRecorder
+from tollhouse.proxy.fees.ring import Fee
+from tollhouse.proxy.fees.store import FeeStore
+from tollhouse.wire.headers import Headers, states_at_most
+from tollhouse.wire.sizes import KIB
+
+# An answer of a stated length up to this is held until it is whole, so its receipt can go with it.
+_HELD_BYTES = 256 * KIB
+
+
+def _name(payer: str, call_id: str) -> bytes:
+    return hashlib.sha256(f"receipt {call_id} {payer}".encode(errors="replace")).digest()
+
+
+class Receipting(ReplyFilter):
+    """Hashes a 2xx answer on its way out. For a stream that was cut, that is the part sent."""
+
+    def __init__(
+        self, inner: Reply, leaf: Leaf, request_hash: RequestHash, fee: Fee, manifest_hash: bytes
+    ) -> None:
+        super().__init__(inner)
+        self._fee = fee
+        self._manifest_hash = manifest_hash
+        self._leaf = leaf
+        self._request_hash = request_hash
+        self._hasher = response_hasher(0)
+        self._held: tuple[int, Headers, bytearray, bytes] | None = None
+        self._sent = False
+
+    async def send(
+        self, status: int, headers: Headers, body: bytes, more: bool = False, reason: bytes = b""
+    ) -> None:
+        if 200 <= status < 300:
+            if more and states_at_most(headers, _HELD_BYTES):
+                self._held = status, headers, bytearray(body), reason
+                return
+            self._hasher = response_hasher(status)
+            self._hasher.update(body)
+            if not more and (receipt := self._sign()):
+                headers = [*headers, (b"X-Billing-Receipt", receipt)]
+                self._sent = True
+        await self._inner.send(status, headers, body, more, reason)
+
+    async def write(self, piece: bytes, more: bool) -> None:
+        if self._held is None:
+            self._hasher.update(piece)
+            await self._inner.write(piece, more)
+            return
+        status, headers, body, reason = self._held
+        body += piece
+        if not more:
+            await self.send(status, headers, bytes(body), False, reason)
+
+    def keep_if_unsent(self, till: FeeRecorder) -> None:
+        if self.started and not self._sent and (receipt := self._sign()):
+            till.keep_receipt(_name(self._fee.caller_sub, self._fee.call_id), receipt)
+
+    def _sign(self) -> bytes | None:
+        if self._request_hash.digest is None:
+            return None
+        fee = self._fee
+        receipt = Receipt(
+            call_id=fee.call_id,
+            payer=fee.caller_sub,
+            issuer=fee.issuer,
+            app=fee.app,
+            tool=fee.function,
+            credits=fee.credits,
+            image_digest=fee.image_digest,
+            manifest_hash=self._manifest_hash,
+            profile=self._leaf.profile,
+            time=int(fee.time.timestamp()),
+            request_hash=self._request_hash.digest,
+            response_hash=self._hasher.digest(),
+        )
+        return sign_receipt(receipt, self._leaf.key).encode()
+
+
+async def serve_receipt(call_id: str, payer: str | None, store: FeeStore, reply: Reply) -> None:
+    receipt = payer and await store.fetch_kept(_name(payer, call_id))
+    if not receipt:
+        raise Refusal(404, "no_receipt", "no receipt for that call is kept for this caller")
+    await send_json(reply, {"receipt": receipt.decode()})

@@ -1,0 +1,1 @@
+"""The config file, and the request to load an app."""

@@ -1,0 +1,141 @@
+"""Reads the file that `tollhouse serve --config` names."""
+
+import ipaddress
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec import Meta, field
+from msgspec.structs import replace
+
+from tollhouse.proxy.config.loads import Load, LoadError, load_from_config
+from tollhouse.proxy.config.settings import (
+    Attestation,
+    Auth,
+    Containers,
+    Cors,
+    Fees,
+    Limits,
+    Log,
+    Section,
+    Text,
+    Tls,
+)
+
+
+class ConfigError(Exception):
+    """The manager cannot start as configured. The message names the file and the field."""
+
+
+def default_workers() -> int:
+    return min(4, os.cpu_count() or 1)
+
+
+class Config(Section, frozen=True):
+    auth: Auth
+    listen: Text = "127.0.0.1:8443"
+    state_dir: Text = "state"
+    tee: Annotated[str, Meta(pattern=r"^(auto|tdx|sev-snp|simulated)\Z")] = "auto"
+    workers: Annotated[int, Meta(ge=1, le=256)] = field(default_factory=default_workers)
+    attestation: Attestation = Attestation()
+    tls: Tls = Tls()
+    fees: Fees = Fees()
+    cors: Cors = Cors()
+    log: Log = Log()
+    containers: Containers = Containers()
+    limits: Limits = Limits()
+    apps: tuple[Load, ...] = ()
+
+    @property
+    def address(self) -> tuple[str, int]:
+        host, _, port = self.listen.rpartition(":")
+        return host.strip("[]"), int(port)
+
+    @property
+    def development(self) -> bool:
+        """Whether every leaf must carry the `dev` profile."""
+        return self.tee == "simulated" or any(app.layout or app.upstream for app in self.apps)
+
+
+def read_config(path: Path) -> Config:
+    try:
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return _checked(document, path.resolve().parent)
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path}: the file is not UTF-8; save it as UTF-8") from error
+    except RecursionError as error:
+        raise ConfigError(f"{path}: nested too deeply") from error
+    except (tomllib.TOMLDecodeError, msgspec.ValidationError, LoadError, ConfigError) as error:
+        raise ConfigError(f"{path}: {str(error).replace('`$.', '`')}") from error
+
+
+def _checked(document: dict[str, Any], folder: Path) -> Config:
+    entries = document.pop("apps", [])
+    if not isinstance(entries, list):
+        raise ConfigError("`apps` must be a list of tables, each headed [[apps]]")
+    config = msgspec.convert(document, Config)
+    tls = config.tls
+    if bool(tls.ca_cert) != bool(tls.ca_key):
+        raise ConfigError("[tls] needs both `ca_cert` and `ca_key`, or neither")
+    if tls.ca_cert and tls.ca_key:
+        tls = replace(tls, ca_cert=str(folder / tls.ca_cert), ca_key=str(folder / tls.ca_key))
+    collateral = tuple(p if "://" in p else str(folder / p) for p in config.attestation.collateral)
+    config = replace(
+        config,
+        attestation=replace(config.attestation, collateral=collateral),
+        tls=tls,
+        state_dir=str(folder / config.state_dir),
+        apps=tuple(load_from_config(entry, folder) for entry in entries),
+    )
+    _check_listen(config.listen)
+    _check_distinct(config.apps)
+    for name in ("issuer", "wallet_provider"):
+        url = getattr(config.auth, name)
+        if url and (problem := key_url_problem(url, development=config.development)):
+            raise ConfigError(f"`auth.{name}` {problem}")
+    for origin in config.cors.origins:
+        if not re.fullmatch(r"\*|[a-z-]+://([a-z0-9.-]+|\[[0-9a-f:]+\])(:[0-9]+)?", origin):
+            raise ConfigError(f'`cors.origins`: "{origin}" must look like "https://app.example"')
+    return config
+
+
+def _check_listen(listen: str) -> None:
+    host, _, port = listen.rpartition(":")
+    if not (host and port.isascii() and port.isdigit() and int(port) <= 65535):
+        raise ConfigError(f'`listen` must look like "127.0.0.1:8443", not "{listen}"')
+
+
+def _check_distinct(apps: tuple[Load, ...]) -> None:
+    for name in ("name", "hostname"):
+        seen = set()
+        for value in filter(None, (getattr(app, name) for app in apps)):
+            if value in seen:
+                raise ConfigError(f'two apps have the `{name}` "{value}"')
+            seen.add(value)
+
+
+def key_url_problem(url: str, *, development: bool) -> str | None:
+    """Why signing keys may not be fetched from `url`: whoever alters them can forge payers."""
+    try:
+        parts = urlsplit(url)
+        host = parts.hostname
+    except ValueError:
+        host = None
+    if not host or parts.scheme not in ("http", "https"):
+        return f'must be a URL such as "https://id.example", not "{url}"'
+    if parts.scheme == "http" and not development and not _is_loopback(host):
+        return "must use https, unless it is on loopback or the profile is dev"
+    return None
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,1 @@
+"""The manager's identity: its CA, its leaves and its quotes."""

@@ -1,0 +1,165 @@
+"""POST /__privasys/attest and GET /__privasys/collateral."""
+
+import asyncio
+import ipaddress
+import time
+from typing import Protocol
+
+import msgspec
+
+from tollhouse.attestation import binding
+from tollhouse.attestation.encoding import b64u, from_b64u
+from tollhouse.proxy.core.exchange import (
+    JSON,
+    NO_STORE,
+    Peer,
+    Refusal,
+    Reply,
+    Request,
+    method_not_allowed,
+    send_json,
+)
+from tollhouse.proxy.evidence.quotes import Quoted
+from tollhouse.wire.headers import Headers
+
+BODY_BYTES = 64 * 1024
+MODES = ("challenge", "deterministic", "batched")
+
+
+class QuoteSource(Protocol):
+    """The hub's `Quotes`, or a worker's link to it."""
+
+    async def challenge(self, report_data: bytes, client: str) -> Quoted: ...
+
+    async def batched(self, value: bytes, client: str) -> Quoted: ...
+
+    async def deterministic(self, spki_hash: bytes, client: str) -> Quoted: ...
+
+    async def collateral(self) -> bytes: ...
+
+
+class AttestRefusal(Refusal):
+    """A refusal in the shape of the attest protocol."""
+
+    def render(self) -> tuple[int, Headers, bytes]:
+        status, headers, _ = super().render()
+        document = {"v": 2, "error": self.message, "code": self.code}
+        return status, headers, msgspec.json.encode(document) + b"\n"
+
+
+class Pacer:
+    """Holds requests that come faster than `rate` a second, each for a second at most."""
+
+    BURST_SECONDS = 0.5
+    LONGEST_HOLD = 1.0
+
+    def __init__(self, rate: float) -> None:
+        self._interval = 1 / rate
+        self._booked_until = 0.0
+
+    async def wait(self) -> None:
+        now = time.monotonic()
+        ahead = min(max(self._booked_until - now, 0), self.BURST_SECONDS + self.LONGEST_HOLD)
+        self._booked_until = now + ahead + self._interval
+        if ahead > self.BURST_SECONDS:
+            await asyncio.sleep(ahead - self.BURST_SECONDS)
+
+
+# Single challenges, repeats on one connection and 503s are paced, or callers who ask in a loop
+# would take this process's time from paid calls. Hardware gives one challenge a second, and
+# 10,000 connections that re-attest every five minutes need 33.
+_pacer = Pacer(rate=50)
+
+
+class _Ask(msgspec.Struct):
+    v: int = 0
+    mode: str | None = None
+    leaf: str = ""
+    context: str | None = None
+
+
+async def attest(request: Request, reply: Reply, quotes: QuoteSource) -> None:
+    peer = request.peer
+    paced = False
+    try:
+        if request.method != "POST":
+            raise method_not_allowed("POST")
+        mode, context = _read_ask(await request.read(BODY_BYTES), peer.leaf.spki_hash)
+        if paced := mode == "challenge" or peer.attestation != "none":
+            await _pacer.wait()
+        quoted = await _evidence(mode, context, peer, quotes)
+    except Refusal as refusal:
+        if refusal.status == 503 and not paced:
+            await _pacer.wait()
+        raise AttestRefusal(
+            refusal.status, refusal.code, refusal.message, refusal.headers
+        ) from None
+    document: dict[str, object] = {
+        "v": 2,
+        "mode": mode,
+        "tee": quoted.tee,
+        "quote": b64u(quoted.quote),
+        "gpu_evidence": None,
+        "quote_time": quoted.time,
+        "client_evidence": "none",
+        "client_context": None,
+    }
+    if quoted.proof is not None:
+        document["proof"] = [b64u(node) for node in quoted.proof]
+    peer.attestation = mode
+    await send_json(reply, document)
+
+
+async def collateral(request: Request, reply: Reply, quotes: QuoteSource) -> None:
+    if request.method != "GET":
+        raise method_not_allowed("GET")
+    await reply.send(200, [JSON, NO_STORE], await quotes.collateral())
+
+
+def _read_ask(body: bytes, spki_hash: bytes) -> tuple[str, bytes]:
+    try:
+        ask = msgspec.json.decode(body, type=_Ask)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise _malformed(f"invalid JSON: {error}") from None
+    if ask.v != 2:
+        raise _malformed("v must be 2")
+    mode = ask.mode or "challenge"
+    if mode not in MODES:
+        raise _malformed(f"mode must be one of {', '.join(MODES)}")
+    leaf = _32_bytes("leaf", ask.leaf)
+    context = b"" if mode == "deterministic" else _32_bytes("context", ask.context or "")
+    if leaf != spki_hash:
+        raise Refusal(404, "unknown_leaf", "unknown leaf: ask for this connection's own")
+    return mode, context
+
+
+def _32_bytes(name: str, text: str) -> bytes:
+    try:
+        if len(value := from_b64u(text)) == 32:
+            return value
+    except ValueError:
+        pass
+    raise _malformed(f"{name} must be 32 bytes in base64url")
+
+
+def _malformed(message: str) -> Refusal:
+    return Refusal(400, "bad_attest_request", message)
+
+
+async def _evidence(mode: str, context: bytes, peer: Peer, quotes: QuoteSource) -> Quoted:
+    client = client_of(peer.address)
+    if mode == "deterministic":
+        return await quotes.deterministic(peer.leaf.spki_hash, client)
+    exported = peer.export_keying_material(binding.EXPORTER_LABEL, context)
+    value = binding.challenge_data(peer.leaf.spki_hash, context, exported)
+    if mode == "batched":
+        return await quotes.batched(value, client)
+    return await quotes.challenge(value, client)
+
+
+def client_of(address: str) -> str:
+    """Who shares a place in the queue. One IPv6 host commands a whole /64."""
+    if ":" not in address:
+        return address
+    parsed = ipaddress.IPv6Address(address)
+    return str(parsed.ipv4_mapped or parsed.packed[:8].hex())

@@ -1,0 +1,1 @@
+"""Callers' connections: HTTP/1.1 on httptools."""

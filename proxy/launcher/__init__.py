@@ -1,0 +1,1 @@
+"""Runs the apps. It lives in the hub."""

@@ -1,0 +1,112 @@
+"""Runs the apps, and tells the workers about them. It lives in the hub."""
+
+import asyncio
+from contextlib import suppress
+from pathlib import Path
+
+from tollhouse.proxy.config.file import Config
+from tollhouse.proxy.config.loads import Load, LoadError
+from tollhouse.proxy.core.apps import App, Workers
+from tollhouse.proxy.launcher.app_supervisor import AppSupervisor, Surroundings
+from tollhouse.proxy.launcher.load_store import LoadStore, fingerprint
+from tollhouse.proxy.launcher.runtimes.catalogue import Runtimes
+from tollhouse.proxy.launcher.uploads import Uploads
+from tollhouse.proxy.management.api import Route
+from tollhouse.proxy.management.containers import ContainerRoutes
+
+# How long the start waits for apps that were loaded through the API. After that they go on
+# loading behind a manager that serves, so a slow engine or registry holds up no other app.
+_RESTORE_SECONDS = 15
+
+
+class Launcher:
+    def __init__(self, config: Config, workers: Workers) -> None:
+        self._config = config
+        self._workers = workers
+        self._entries = {load.name: fingerprint(load) for load in config.apps}
+        self._slots: dict[str, AppSupervisor] = {}
+        self._around: Surroundings | None = None
+        self._uploads = Uploads(Path(config.state_dir), self._standing_loads)
+        self._publishing = asyncio.Lock()
+        self._published: tuple[App, ...] | None = None
+
+    async def start(self) -> None:
+        """Raises LoadError, with nothing left running, if an app in the config cannot be loaded."""
+        store = await asyncio.to_thread(LoadStore, Path(self._config.state_dir))
+        runtimes = Runtimes(self._config, store)
+        self._around = Surroundings(
+            self._config, store, runtimes, self._publish, self._workers.drain, self._check_hostname
+        )
+        try:
+            loads = store.reconcile(self._config.apps)
+            for kind in list(store.runtimes):
+                await runtimes.open(kind)
+            for load in loads:
+                self._slot(load.name).restore(load)
+            patience = asyncio.get_running_loop().time() + _RESTORE_SECONDS
+            for load in loads:
+                if load in self._config.apps:
+                    await self._loaded(self._slots[load.name])
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(patience):
+                    for load in loads:
+                        await self._slots[load.name].settled.wait()
+            await self._publish()
+        except BaseException:
+            await self.stop()
+            raise
+
+    async def stop(self) -> None:
+        around, self._around = self._around, None
+        if around:
+            await asyncio.gather(*(slot.shut_down() for slot in self._slots.values()))
+            await around.runtimes.close()
+
+    def status(self) -> list[dict[str, object]]:
+        return [entry for _, slot in sorted(self._slots.items()) if (entry := slot.status())]
+
+    async def configured(self, name: str, instance: str) -> None:
+        slot = self._slots.get(name)
+        if slot and slot.serving and slot.serving.run.instance == instance:
+            slot.serving.run.configured = True
+            await slot.changed()
+
+    def routes(self) -> list[Route]:
+        return ContainerRoutes(
+            self._config.auth.audience, self._slots, self._slot, self._uploads
+        ).routes()
+
+    def _slot(self, name: str) -> AppSupervisor:
+        if self._around is None:
+            raise LoadError("the manager is starting or stopping")
+        if name not in self._slots:
+            self._slots[name] = AppSupervisor(name, self._entries.get(name), self._around)
+        return self._slots[name]
+
+    def _standing_loads(self) -> list[Load] | None:
+        slots = self._slots.values()
+        if self._published is None or any(slot.loading for slot in slots):
+            return None
+        return [slot.wanted for slot in slots if slot.wanted]
+
+    async def _loaded(self, slot: AppSupervisor) -> None:
+        await slot.settled.wait()
+        if slot.first_error:
+            raise LoadError(f'app "{slot.name}": {slot.first_error}')
+
+    def _check_hostname(self, load: Load) -> None:
+        if hostname := load.routed_hostname:
+            # The app would get operators' requests, and the registry passwords in them.
+            if hostname in self._config.tls.names:
+                raise LoadError(f'`hostname` "{hostname}" is the management API\'s, in `tls.names`')
+            for slot in self._slots.values():
+                if slot.name != load.name and hostname in slot.hostnames:
+                    raise LoadError(f'`hostname` "{hostname}" is in use by app "{slot.name}"')
+
+    async def _publish(self) -> None:
+        async with self._publishing:
+            slots = self._slots.values()
+            apps = tuple(slot.serving.app(slot.frozen) for slot in slots if slot.serving)
+            if self._around and apps != self._published:
+                await self._workers.publish(apps)
+                self._published = apps

@@ -1,1 +1,0 @@
-"""Every app as an MCP server. The stdio bridge shares `messages` and `catalogue`."""

@@ -1,0 +1,126 @@
+"""Unsealed requests from a gateway that terminated TLS. Only declared surfaces serve them."""
+
+import ipaddress
+import time
+from collections import OrderedDict
+from typing import Protocol
+
+from tollhouse.manifest.surfaces import Surface
+from tollhouse.proxy.core.apps import App
+from tollhouse.proxy.core.exchange import (
+    Handler,
+    Refusal,
+    Reply,
+    ReplyFilter,
+    Request,
+    refuse,
+    retry_after,
+)
+from tollhouse.proxy.core.metrics import Tally
+from tollhouse.proxy.evidence.attest import client_of
+from tollhouse.proxy.protocols.cors import ALLOW_ORIGIN, preflight_headers, preflight_method
+from tollhouse.wire.headers import Headers, list_items
+
+_CROSS_IN = frozenset(
+    b"accept accept-encoding accept-language cache-control content-type content-length host"
+    b" if-none-match if-modified-since range user-agent origin".split()
+)
+_CROSS_OUT = frozenset(
+    b"content-type content-length content-encoding content-disposition content-range"
+    b" accept-ranges cache-control expires etag last-modified location retry-after vary date"
+    b" x-tollhouse-refusal".split()
+)
+_CREDENTIALS = frozenset((b"authorization", b"cookie", b"x-app-auth"))
+_MOST_CLIENTS = 100_000
+
+
+class RateLimiter(Protocol):
+    async def allow(self, client: tuple[str, str], rps: float, burst: float) -> bool: ...
+
+
+class TokenBuckets:
+    """The hub's one limiter, so that the rate does not multiply with the workers."""
+
+    def __init__(self) -> None:
+        self._buckets: OrderedDict[tuple[str, str], tuple[float, float]] = OrderedDict()
+
+    async def allow(self, client: tuple[str, str], rps: float, burst: float) -> bool:
+        now = time.monotonic()
+        tokens, then = self._buckets.pop(client, (burst, now))
+        tokens = min(burst, tokens + (now - then) * rps)
+        allowed = tokens >= 1
+        self._buckets[client] = tokens - allowed, now
+        if len(self._buckets) > _MOST_CLIENTS:
+            self._buckets.popitem(last=False)
+        return allowed
+
+
+def is_clear_leg(request: Request) -> bool:
+    edge = request.fields.get(b"x-privasys-edge")
+    return edge is not None and not {b"terminate", b"direct"}.isdisjoint(list_items(edge))
+
+
+class _ClearReply(ReplyFilter):
+    def __init__(self, inner: Reply, surface: Surface, cors_open: bool) -> None:
+        super().__init__(inner)
+        self.status = 0
+        self._added = [(b"X-Privasys-Transport", b"public")]
+        if not surface.public:
+            self._added.append((b"Referrer-Policy", b"same-origin"))
+        elif cors_open:
+            self._added.append((ALLOW_ORIGIN, b"*"))
+
+    def rewrite(self, status: int, headers: Headers) -> Headers:
+        self.status = status
+        return [header for header in headers if header[0].lower() in _CROSS_OUT] + self._added
+
+
+async def serve_clear(
+    app: App, request: Request, reply: Reply, serve: Handler, limiter: RateLimiter, tally: Tally
+) -> None:
+    surfaces, host = app.manifest.surfaces, app.hostname or ""
+    if surfaces.cors_open and (method := preflight_method(request)):
+        asked = surfaces.match(method.decode("latin-1"), request.path)
+        if asked and asked.public:
+            tally.public[host, "preflight"] += 1
+            allowed = b", ".join(sorted((_CROSS_IN | asked.headers) - {b"host"}))
+            await reply.send(204, [(ALLOW_ORIGIN, b"*"), *preflight_headers(method, allowed)], b"")
+            return
+
+    surface = surfaces.match(request.method, request.path)
+    if surface is None:
+        raise Refusal(403, "sealed_transport_required", "sealed-transport-required", plain=True)
+    if surface.public and any(name.lower() in _CREDENTIALS for name, _ in request.headers):
+        tally.credentials_seen[host] += 1
+
+    reply = clear = _ClearReply(reply, surface, surfaces.cors_open)
+    outcome = None
+    try:
+        if b"upgrade" in request.fields:
+            outcome = "refused"
+            raise Refusal(403, "upgrade_refused", "no upgrade on a public route")
+        client = host, _client(request)
+        if surface.public and not await limiter.allow(client, surfaces.rps, surfaces.burst):
+            outcome = "limited"
+            message = "too many requests on a public route"
+            raise Refusal(429, "rate_limited", message, retry_after(1))
+        crossing = _CROSS_IN | surface.headers
+        headers = [header for header in request.headers if header[0].lower() in crossing]
+        await serve(
+            Request(request.method, request.target, headers, request.body, request.peer, "public"),
+            reply,
+        )
+    except Refusal as refusal:
+        await refuse(request, reply, refusal)
+    finally:
+        if surface.public and clear.status:
+            tally.public[host, outcome or f"{clear.status // 100}xx"] += 1
+
+
+def _client(request: Request) -> str:
+    """The gateway appends the address that it saw. Entries before that are the client's own."""
+    last = list_items(request.fields.get(b"x-forwarded-for", b""))[-1].decode("latin-1")
+    try:
+        return client_of(str(ipaddress.ip_address(last)))
+    except ValueError:
+        return client_of(request.peer.address)

@@ -1,0 +1,1 @@
+"""Every app as an MCP server."""

@@ -1,0 +1,142 @@
+"""The app's answer as a tool's result.
+
+A result is one JSON document, so the answer is read to its end and converted before the gate sees
+its status. One that cannot be delivered thus never counts as a success: it earns no fee, and is not
+kept for a retry that would be charged for it.
+"""
+
+import contextlib
+import re
+
+from tollhouse.proxy.core.exchange import (
+    JSON,
+    NO_STORE,
+    Answer,
+    Backend,
+    Refusal,
+    Reply,
+    ReplyFilter,
+    Request,
+    WholeAnswer,
+)
+from tollhouse.proxy.core.memory_budget import Share
+from tollhouse.wire import mcp
+from tollhouse.wire.headers import Headers
+from tollhouse.wire.mcp import Message, Result, failure
+from tollhouse.wire.sizes import KIB, MIB
+from tollhouse.wire.strict_json import read_json
+
+_ERROR_BYTES = 16 * KIB
+_STRUCTURED_BYTES = MIB  # a larger object is not worth sending twice
+_PICTURES = frozenset((b"image/png", b"image/jpeg", b"image/gif", b"image/webp"))
+_BINARY = re.compile(
+    rb"(image|audio|video|font|model)/[\w.-]+"
+    rb"|application/(pdf|octet-stream|zip|gzip|wasm|cbor|msword|x-tar|x-protobuf|vnd\.[\w.-]+)"
+)
+# As the gate spells them. An app's own copies are gone by the time that we look.
+_META_OF_HEADERS = {
+    b"X-Billing-Charged": mcp.CHARGED,
+    b"X-Billing-Call-Id": mcp.CALL_ID,
+    b"X-Billing-Receipt": mcp.RECEIPT,
+    b"Idempotent-Replayed": mcp.REPLAYED,
+}
+
+
+class Gathering:
+    """The Backend of one call. It hands on only whole answers that make a result."""
+
+    __slots__ = ("_backend", "_limit", "_share", "result")
+
+    def __init__(self, backend: Backend, share: Share, limit: int) -> None:
+        self.result: Result | None = None
+        self._backend = backend
+        self._share = share
+        self._limit = limit
+
+    async def send(self, request: Request, header_lines: bytes) -> Answer:
+        answer = await self._backend.send(request, header_lines)
+        try:
+            pieces = [self._take(answer)]
+            while not answer.complete:
+                await answer.wait()
+                pieces.append(self._take(answer))
+        finally:
+            answer.close()
+        body = b"".join(pieces)
+        self.result = tool_result(answer.status, answer.headers, body)
+        return WholeAnswer(answer.status, answer.headers, body)
+
+    def _take(self, answer: Answer) -> bytes:
+        piece = self._share.add(answer.take())
+        if self._share.size > self._limit:
+            raise _undeliverable("result_too_large", f"exceeds {self._limit} bytes")
+        return piece
+
+    def close(self) -> None:
+        return
+
+
+class ResultReply(ReplyFilter):
+    """Sends the result inside `send`, so the fee follows its delivery as on any other call."""
+
+    def __init__(self, inner: Reply, message: Message, gathering: Gathering) -> None:
+        super().__init__(inner)
+        self._message = message
+        self._gathering = gathering
+
+    async def send(
+        self, status: int, headers: Headers, body: bytes, more: bool = False, reason: bytes = b""
+    ) -> None:
+        # A replay comes from the store, not from the app.
+        result = self._gathering.result or tool_result(status, headers, body)
+        billing = [header for header in headers if header[0] in _META_OF_HEADERS]
+        if billing:
+            result["_meta"] = {
+                _META_OF_HEADERS[name]: True if value == b"true" else value.decode()
+                for name, value in billing
+            }
+        await self._inner.send(200, [JSON, NO_STORE, *billing], self._message.answer(result))
+
+
+def tool_result(status: int, headers: Headers, body: bytes) -> Result:
+    """The status alone says whether the tool failed. Nothing of the app's reaches `_meta`."""
+    media_type, encoded = b"", False
+    for name, value in headers:
+        name = name.lower()
+        if name == b"content-type":
+            media_type = value.partition(b";")[0].strip().lower()
+        elif name == b"content-encoding" and value.strip().lower() not in (b"", b"identity"):
+            encoded = True
+
+    if not 200 <= status < 300:
+        said = "" if encoded else body[:_ERROR_BYTES].decode(errors="replace").strip()
+        text = f"the tool answered {status}" + (f": {said}" if said else "")
+        return failure(text, {mcp.STATUS: status})
+    if not body:
+        return {"content": [], "isError": False}
+    if encoded:
+        raise _undeliverable("result_encoded", "is compressed, though we asked that it not be")
+    if _BINARY.fullmatch(media_type):
+        return {"content": [_binary(media_type, body)], "isError": False}
+    try:
+        result = {"content": [{"type": "text", "text": body.decode()}], "isError": False}
+    except UnicodeDecodeError:
+        raise _undeliverable("result_not_text", "is neither UTF-8 nor of a binary type") from None
+    if len(body) <= _STRUCTURED_BYTES and body.lstrip().startswith(b"{"):
+        # What a client's parser might reject stays text, or it would lose a result it paid for.
+        with contextlib.suppress(ValueError):
+            result["structuredContent"] = read_json(body)
+    return result
+
+
+def _binary(media_type: bytes, body: bytes) -> dict[str, object]:
+    """Bytes are written as base64."""
+    if media_type in _PICTURES:
+        return {"type": "image", "mimeType": media_type.decode(), "data": body}
+    resource = {"uri": "tollhouse://result", "mimeType": media_type.decode(), "blob": body}
+    return {"type": "resource", "resource": resource}
+
+
+def _undeliverable(code: str, what: str) -> Refusal:
+    message = f"the tool's answer {what}, so MCP cannot carry it; call the tool's own endpoint"
+    return Refusal(502, code, message)

@@ -1,0 +1,155 @@
+"""One app's MCP endpoint. A tool call becomes a request to the gate, which alone decides on it."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from msgspec import UNSET
+
+from tollhouse.manifest.invocation import BadArguments, Invoker
+from tollhouse.manifest.mcp_catalogue import Catalogue
+from tollhouse.manifest.model import Tool
+from tollhouse.manifest.routes import route_key
+from tollhouse.proxy.auth.callers import authenticate
+from tollhouse.proxy.auth.tokens import Tokens
+from tollhouse.proxy.call.calls import Calls
+from tollhouse.proxy.config.file import Config
+from tollhouse.proxy.core.apps import App
+from tollhouse.proxy.core.exchange import JSON, NO_STORE, Refusal, Reply, Request
+from tollhouse.proxy.core.memory_budget import MemoryBudget, Share
+from tollhouse.proxy.fees.store import FeeStore
+from tollhouse.proxy.protocols.mcp import elicitation, transport
+from tollhouse.proxy.protocols.mcp.elicitation import Question
+from tollhouse.proxy.protocols.mcp.results import Gathering, ResultReply
+from tollhouse.proxy.protocols.mcp.wasm_routes import WasmRoutes
+from tollhouse.proxy.rules.gate import price_text
+from tollhouse.wire import mcp
+from tollhouse.wire.mcp import Message, RpcError, failure
+
+if TYPE_CHECKING:
+    from tollhouse.proxy.front.router import Site
+
+_WANT_A_TOKEN = ("payer_required", "route_forbidden")
+
+
+class McpServer:
+    def __init__(
+        self, app: App, config: Config, calls: Calls, tokens: Tokens, store: FeeStore
+    ) -> None:
+        manifest = replace(app.manifest, configure=app.configure)
+        self.catalogue = Catalogue(manifest, app.name, app.image_digest)
+        self._invoker = Invoker(manifest)
+        self._origins = frozenset(origin.encode() for origin in config.cors.origins)
+        self._body_limit = min(config.limits.mcp_body_bytes, config.limits.body_bytes)
+        self._result_limit = config.limits.mcp_result_bytes
+        self._calls = calls
+        self._tokens = tokens
+        self._store = store
+        # Apart, so that strangers' uploads cannot crowd out the results of approved calls.
+        self._uploads = MemoryBudget()
+        self._results = MemoryBudget()
+
+    @cached_property
+    def wasm_routes(self) -> WasmRoutes:
+        return WasmRoutes(self.catalogue, self._calls)
+
+    async def serve(self, site: "Site", request: Request, reply: Reply) -> None:
+        """Raises Refusal."""
+        transport.admit(request, self._origins)
+        message = None
+        with Share(self._uploads) as upload:
+            try:
+                message = mcp.read_message(await upload.read(request, self._body_limit))
+                if message.id is UNSET:  # a notification runs nothing, whatever its method
+                    await reply.send(202, [], b"")
+                    return
+                routing, inherited = transport.sort_headers(request)
+                transport.check_version(message, routing)
+                if message.method == "tools/call":
+                    await self._call(site, message, request, inherited, reply)
+                else:
+                    answer = message.answer(self.catalogue.answer(message))
+                    await reply.send(200, [JSON, NO_STORE], answer)
+            except RpcError as error:
+                request.peer.record.code = "bad_mcp_request"
+                body = error.render(message.id if message else None)
+                await reply.send(error.status, [JSON, NO_STORE], body)
+
+    async def _call(
+        self,
+        site: "Site",
+        message: Message,
+        request: Request,
+        inherited: list[tuple[bytes, bytes]],
+        reply: Reply,
+    ) -> None:
+        tool = self.catalogue.find(message)
+        try:
+            try:
+                method, target, body = self._invoker.request(tool, message.arguments())
+            except BadArguments as error:
+                raise Refusal(400, "bad_arguments", str(error)) from None
+            approvals = {
+                request.fields.get(b"x-billing-approved", b"").strip(),
+                (message.params.meta.approved or "").encode().strip(),
+            }
+            if elicitation.is_answer(message):
+                elicited = await self._elicited(site.app, tool, message, request)
+                approvals = {elicited, *approvals} if elicited else set()
+            # Two that differ make one that matches no price.
+            approval = b", ".join(sorted(filter(None, approvals)))
+
+            headers = transport.tool_headers(request, inherited, message, approval, bool(body))
+            call = Request(method, target, headers, body, request.peer, request.leg)
+            call.subject, call.subject_pays = request.subject, request.subject_pays
+            with Share(self._results) as share:
+                backend = Gathering(site.backend, share, self._result_limit)
+                result = ResultReply(reply, message, backend)
+                # Straight to the gate: a Wasm app's own door would find an approval in the body.
+                await self._calls.serve(site.app, backend, route_key(call.path), call, result)
+        except Refusal as refusal:
+            if reply.started:
+                raise
+            await self._refuse(site.app, tool, message, request, reply, refusal)
+
+    async def _elicited(self, app: App, tool: Tool, message: Message, request: Request) -> bytes:
+        caller, _ = await authenticate(request, app, self._tokens)
+        if caller.payer is None:
+            return b""
+        question = Question(request.peer.leaf, app, caller.payer, tool, message)
+        credits = await question.approved(self._store.first_use)
+        return price_text(credits) if credits else b""
+
+    async def _refuse(
+        self,
+        app: App,
+        tool: Tool,
+        message: Message,
+        request: Request,
+        reply: Reply,
+        refusal: Refusal,
+    ) -> None:
+        """As a failed result, since clients lose the body of any status but 200."""
+        request.peer.record.code = refusal.code
+        caller, _ = await authenticate(request, app, self._tokens)
+        said = dict(refusal.headers)
+        meta = {mcp.REFUSAL: refusal.code}
+        if price := said.get(b"X-Billing-Price"):
+            meta[mcp.ASKED_PRICE] = price.decode()
+        if call_id := said.get(b"X-Billing-Call-Id"):
+            meta[mcp.CALL_ID] = call_id.decode()
+        headers = [JSON, NO_STORE, *refusal.headers]
+
+        if refusal.code in _WANT_A_TOKEN and not (caller.payer or caller.asserted):
+            invalid = b', error="invalid_token"' if b"authorization" in request.fields else b""
+            headers.append((b"WWW-Authenticate", b'Bearer realm="tollhouse"' + invalid))
+            headers.append((b"X-Tollhouse-Refusal", refusal.code.encode()))
+            error = RpcError(401, refusal.message, data=meta)
+            await reply.send(401, headers, error.render(message.id))
+            return
+        result = failure(refusal.message, meta)
+        unapproved = refusal.code == "approval_required"
+        if unapproved and price and caller.payer and elicitation.can_be_asked(message):
+            question = Question(request.peer.leaf, app, caller.payer, tool, message)
+            result = question.ask(int(price.split()[0]))
+        await reply.send(200, headers, message.answer(result))

@@ -1,0 +1,1 @@
+"""Who may call, and what a finished call costs. No I/O."""

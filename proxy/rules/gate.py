@@ -1,0 +1,145 @@
+"""Who may call what, and at what price. Each step passes or raises a Refusal; none does I/O."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Literal
+from urllib.parse import parse_qsl
+
+from tollhouse.manifest.model import Access, Route
+from tollhouse.proxy.auth.tokens import Claims
+from tollhouse.proxy.core.apps import App
+from tollhouse.proxy.core.exchange import Refusal, Request, retry_after
+
+_METHOD_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
+_ECHOED_CHARACTERS = 64
+
+
+@dataclass(slots=True)
+class Caller:
+    """What has been verified about whoever sent a request."""
+
+    platform: Claims | None = None  # of a platform token in Authorization
+    payer: str | None = None
+    asserted: str | None = None  # the subject of a tool token or a sealed session
+    via: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class BlockedPayers:
+    version: int = -1
+    payers: frozenset[str] = frozenset()
+    owners: dict[str, str] = field(default_factory=dict)  # by app; an owner's calls cost nothing
+
+
+def owner_role(
+    claims: Claims | None, audience: str, app_id: str | None, owners: frozenset[str]
+) -> Literal["owner", "admin"] | None:
+    if claims is None:
+        return None
+    if claims.subject in owners or (app_id and f"{audience}:app:{app_id}:owner" in claims.roles):
+        return "owner"
+    return "admin" if app_id and f"{audience}:app:{app_id}:admin" in claims.roles else None
+
+
+def authorise(
+    app: App, route: Route, key: str, request: Request, caller: Caller, audience: str
+) -> tuple[bool, str | None]:
+    """Whether this is a configure request, and the role by which an owner's rule admitted it."""
+    if app.frozen is not None:
+        raise Refusal(503, "app_paused", f"app paused: {app.frozen}", retry_after(30))
+
+    on_configure_path = app.configure is not None and app.configure.matches(key)
+    if on_configure_path and _names_configure_method(app, request):
+        role = owner_role(caller.platform, audience, app.app_id, app.owners)
+        if role is None:
+            message = f"configure requires the app owner or admin: {_why_not(caller)}"
+            raise Refusal(403, "configure_forbidden", message)
+        return True, role
+
+    role = None
+    if (tool := route.guarded) and (access := tool.access):
+        if access.kind == "owner":
+            role = owner_role(caller.platform, audience, app.app_id, app.owners)
+        if role is None and not _admits(access, caller):
+            message = f"route {tool.endpoint} requires {access.label}: {_why_not(caller)}"
+            raise Refusal(403, "route_forbidden", message)
+
+    if app.awaiting_config:
+        message = "container is awaiting initial configuration"
+        raise Refusal(503, "awaiting_config", message, retry_after(5))
+    if not route.declared and app.manifest.deny_undeclared and not on_configure_path:
+        raise Refusal(404, "undeclared_route", "the app declares no such route")
+    return False, role
+
+
+def _admits(access: Access, caller: Caller) -> bool:
+    if access.kind == "authenticated":
+        return caller.platform is not None or caller.asserted is not None
+    return caller.platform is not None and not caller.platform.roles.isdisjoint(access.roles)
+
+
+def _why_not(caller: Caller) -> str:
+    if caller.platform:
+        return "the caller does not have that role"
+    return "no valid platform bearer token in Authorization"
+
+
+def _names_configure_method(app: App, request: Request) -> bool:
+    named = [request.method]
+    for name, value in request.headers:
+        if name.lower().replace(b"_", b"-") in _METHOD_OVERRIDES:
+            named += value.decode("latin-1").split(",")
+    query = request.target.partition("?")[2].replace(";", "&")
+    # PHP reads a leading `.` in a parameter's name as `_`.
+    named += [value for name, value in parse_qsl(query) if name.lower() in ("_method", ".method")]
+    methods = {method.strip().upper().replace("HEAD", "GET") for method in named}
+    return request.method == "POST" or (
+        app.configure is not None and app.configure.method.replace("HEAD", "GET") in methods
+    )
+
+
+def price_text(credits: int) -> bytes:
+    return b"%d credits" % credits
+
+
+def consent(
+    app: App, credits: int, request: Request, caller: Caller, blocked: BlockedPayers
+) -> str:
+    """The payer, who has approved exactly this price."""
+    price = price_text(credits)
+    payer = caller.payer
+    if payer is None:
+        raise _payment(
+            "payer_required",
+            f"payment required: this call charges {credits} credits and must be attributable to a"
+            " caller — authenticate with a platform bearer token or a wallet sealed session",
+            price,
+        )
+    if payer in blocked.payers and blocked.owners.get(app.name) != payer:
+        raise Refusal(
+            402,
+            "payer_refused",
+            "payment required: the user's credit balance is exhausted"
+            " — top up at https://privasys.id/account",
+            [(b"X-Privasys-Payer-Refused", b"true")],
+        )
+    approved = request.fields.get(b"x-billing-approved", b"").strip()
+    if approved == price and request.method != "HEAD":
+        return payer
+    retry = (
+        f"this call charges {credits} credits — retry with X-Billing-Approved: {credits} credits"
+    )
+    if not approved or approved == price:
+        raise _payment("approval_required", f"payment approval required: {retry}", price)
+    message = f"payment approval mismatch: approved '{_echo(approved)}' but {retry}"
+    raise _payment("approval_mismatch", message, price)
+
+
+def _payment(code: str, message: str, price: bytes) -> Refusal:
+    return Refusal(402, code, message, [(b"X-Billing-Price", price)])
+
+
+def _echo(approved: bytes) -> str:
+    """Clients take the first `charges N credits` in the message for the price."""
+    text = approved[: 4 * _ECHOED_CHARACTERS].decode(errors="replace")[:_ECHOED_CHARACTERS]
+    return re.sub(r"(?i)(charges)\s", r"\1_", text)

@@ -1,0 +1,1 @@
+"""The processes: the supervisor, the hub and the workers."""

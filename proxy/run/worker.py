@@ -1,0 +1,121 @@
+"""Serves traffic from the hub's latest snapshot, in the hub's process or in one of its own."""
+
+import asyncio
+import ipaddress
+import socket
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from tollhouse.proxy.auth.signing_keys import Jwks
+from tollhouse.proxy.auth.tokens import KeySet, Tokens
+from tollhouse.proxy.call.calls import Calls
+from tollhouse.proxy.config.file import Config
+from tollhouse.proxy.core.apps import App
+from tollhouse.proxy.core.logs import RequestRecord, log_request
+from tollhouse.proxy.core.metrics import Tally
+from tollhouse.proxy.core.tasks import Tasks
+from tollhouse.proxy.evidence.leaves import IssuedLeaf, Leaves
+from tollhouse.proxy.fees.recorder import FeeRecorder
+from tollhouse.proxy.front.router import Front, Site
+from tollhouse.proxy.http.connection import HttpServer
+from tollhouse.proxy.http.listener import Listener
+from tollhouse.proxy.rules.gate import BlockedPayers
+
+if TYPE_CHECKING:
+    from tollhouse.proxy.run.hub import Services
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    apps: tuple[App, ...]
+    leaves: dict[str, IssuedLeaf]
+
+
+class Worker:
+    def __init__(
+        self, number: int, config: Config, sock: socket.socket, services: "Services"
+    ) -> None:
+        self.till = FeeRecorder(number, services.store)
+        hub = services.hub
+        self._config = config
+        self._tally = Tally()
+        self._leaves = Leaves()
+        self._tokens = Tokens(
+            config.auth, config.limits.cached_tokens, partial(hub.refresh_keys, "issuer")
+        )
+        self._wallet_keys = KeySet(partial(hub.refresh_keys, "wallet"))
+        self._calls = Calls(
+            config,
+            self.till,
+            services.store,
+            self._tokens,
+            self._wallet_keys if config.auth.wallet_provider else None,
+            hub.configured,
+        )
+        self._front = Front(config, services, self._calls, self._tokens, self._tally)
+        self._sites: dict[str, Site] = {}  # by instance, with those that are still draining
+        self._current: set[str] = set()
+        self._retiring = Tasks()
+        self._installing = asyncio.Lock()
+        server = HttpServer(self._front.handle, self._observe, config.limits)
+        app_subnet = ipaddress.IPv4Network(config.containers.subnet)
+        self._listener = Listener(sock, server, self._leaves, self._tally, app_subnet)
+
+    def _observe(self, record: RequestRecord) -> None:
+        self._tally.count(record)
+        if self._config.log.requests:
+            log_request(record)
+
+    async def install(self, snapshot: Snapshot) -> None:
+        async with self._installing:
+            for app in snapshot.apps:
+                if app.instance not in self._current:
+                    backend = await app.target.open(self._config.limits)
+                    self._sites[app.instance] = Site(app, backend)
+
+            # No await from here on: routes and leaves change together.
+            self._leaves.replace(snapshot.leaves)
+            routes = {}
+            for app in snapshot.apps:
+                site = self._sites[app.instance]
+                site.app = app
+                if app.hostname:
+                    routes[app.hostname.encode()] = site
+                    self._leaves.by_host[app.hostname].workload = app.workload
+            self._front.sites = routes
+            previous, self._current = self._current, {app.instance for app in snapshot.apps}
+            for instance in previous - self._current:
+                self._retiring.start(self._retire(instance, self._sites[instance]))
+
+    async def _retire(self, instance: str, site: Site) -> None:
+        await site.until_idle()
+        site.backend.close()
+        if self._sites.get(instance) is site:
+            del self._sites[instance]
+
+    async def drain(self, instance: str, seconds: float) -> None:
+        if site := self._sites.get(instance):
+            try:
+                await asyncio.wait_for(site.until_idle(), seconds)
+            except TimeoutError:
+                if instance not in self._current:
+                    site.backend.close()
+
+    def set_keys(self, issuer: Jwks, wallet: Jwks) -> None:
+        self._tokens.replace_keys(issuer)
+        self._wallet_keys.replace(wallet)
+
+    async def set_blocked(self, blocked: BlockedPayers) -> None:
+        self._calls.blocked = blocked
+
+    async def take_tally(self) -> tuple[Tally, int]:
+        """What has been counted since the last call, and the connections now open."""
+        return self._tally.move_to(Tally()), len(self._listener.connections)
+
+    async def start(self) -> None:
+        self._listener.start()
+
+    async def stop(self) -> None:
+        await self._listener.drain(self._config.limits.drain_seconds)
+        await self.till.hand_in()

@@ -1,1 +1,0 @@
-"""Wasm apps. Only the child processes, `compiler` and `runner`, import wasmtime."""

@@ -1,0 +1,1 @@
+"""The child processes that compile and run Wasm guests. The manager imports only `messages`."""

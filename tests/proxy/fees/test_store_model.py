@@ -1,0 +1,79 @@
+"""The fee store, against a list, under seeded sequences of calls, pulls, crashes and restarts."""
+
+import json
+import random
+from datetime import UTC, datetime
+
+import pytest
+
+from tollhouse.proxy.config.settings import Limits
+from tollhouse.proxy.core.exchange import Refusal
+from tollhouse.proxy.fees.recorder import FeeRecorder
+from tollhouse.proxy.fees.ring import Ack, Fee
+from tollhouse.proxy.fees.store import FeeStore
+
+CAPACITY = 40
+APPS = ("a", "b")
+SUBJECTS = ("payer", 'quo"te\\', "é\U0001f600", "'; DROP TABLE fees; --")
+
+
+async def open_store(path):
+    store = FeeStore(path, CAPACITY, Limits())
+    await store.open()
+    tills = [FeeRecorder(number, store) for number in range(3)]
+    for number, till in enumerate(tills):
+        store.join(number, till)
+    return store, tills
+
+
+@pytest.mark.parametrize("seed", range(8))
+async def test_the_store_agrees_with_a_simple_model(tmp_path, seed):
+    chance = random.Random(seed)
+    store, tills = await open_store(tmp_path / "fees.db")
+    owed, in_flight, seq_of, refusals = {}, [], {}, 0
+
+    for step in range(900):
+        roll = chance.random()
+        if roll < 0.5:
+            till, app = chance.choice(tills), chance.choice(APPS)
+            held = [fee.app for fee in owed.values()] + [name for _, name in in_flight]
+            if held.count(app) < CAPACITY:
+                await till.reserve(app)
+                in_flight.append((till, app))
+            else:
+                refusals += 1
+                with pytest.raises(Refusal):
+                    await till.reserve(app)
+        elif roll < 0.97 and in_flight:
+            till, app = in_flight.pop(chance.randrange(len(in_flight)))
+            if chance.random() < 0.2:
+                till.release(app)
+            else:
+                payer, credits = chance.choice(SUBJECTS), chance.choice((1, 2**53 - 1))
+                fee = Fee(app, "tool", f"{step}", payer, credits, datetime.now(UTC), "d", "i")
+                owed[fee.call_id] = fee
+                till.record(fee)
+        elif roll >= 0.97:
+            page = json.loads(await store.pull(None, 0, 1000))
+            events = page["api_fees"]
+            assert {e["call_id"]: (e["app"], e["caller_sub"], e["credits"]) for e in events} == {
+                fee.call_id: (fee.app, fee.caller_sub, fee.credits) for fee in owed.values()
+            }
+            for event in events:
+                assert seq_of.setdefault(event["call_id"], len(seq_of) + 1) == event["seq"]
+            if events and chance.random() < 0.5:
+                last = chance.randrange(min(15, len(events)))
+                epoch = chance.choice((page["epoch"], page["epoch"], "stale"))
+                named = chance.choice((None, events[last]["call_id"], "other"))
+                await store.pull(Ack(events[last]["seq"], epoch, named), 0, 1)
+                if epoch != "stale" and named != "other":
+                    for event in events[: last + 1]:
+                        del owed[event["call_id"]]
+            if chance.random() < 0.2:
+                assert await store.close() == 0
+                in_flight.clear()
+                store, tills = await open_store(tmp_path / "fees.db")
+
+    await store.collect()
+    await store.close()
+    assert refusals, "the ring never filled"

@@ -1,0 +1,151 @@
+"""JSON-RPC messages in both eras of MCP: with a handshake, and with a version in each request."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import msgspec
+from msgspec import UNSET, Raw, Struct, UnsetType, field
+
+from tollhouse.wire.strict_json import read_json
+
+PATH = "/__privasys/mcp"
+
+HANDSHAKE_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
+VERSIONS = ("2026-07-28", *HANDSHAKE_VERSIONS)
+
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+METHOD_NOT_FOUND = -32601
+INVALID_PARAMS = -32602
+INTERNAL_ERROR = -32603
+HEADER_MISMATCH = -32020
+UNSUPPORTED_VERSION = -32022
+
+# Our keys in `_meta`.
+PRICE = "tollhouse/price"
+AUTH = "tollhouse/auth"
+APPROVED = "tollhouse/billing-approved"
+ASKED_PRICE = "tollhouse/billing-price"
+CHARGED = "tollhouse/billing-charged"
+CALL_ID = "tollhouse/call-id"
+IDEMPOTENCY_KEY = "tollhouse/idempotency-key"
+REPLAYED = "tollhouse/replayed"
+RECEIPT = "tollhouse/receipt"
+REFUSAL = "tollhouse/refusal"
+STATUS = "tollhouse/status"
+
+_VERSION = "io.modelcontextprotocol/protocolVersion"
+_CAPABILITIES = "io.modelcontextprotocol/clientCapabilities"
+
+Id = int | str
+Result = dict[str, Any]
+
+
+class RpcError(Exception):
+    """`status` is for the HTTP answer that carries it."""
+
+    def __init__(
+        self, code: int, message: str, status: int = 400, data: Mapping[str, object] | None = None
+    ) -> None:
+        super().__init__(message)
+        self.code = code
+        self.status = status
+        self.data = data
+        self.id: Id | None = None  # of a message that could be read no further
+
+    def render(self, request_id: Id | UnsetType | None) -> bytes:
+        error = {"code": self.code, "message": str(self)} | (
+            {"data": self.data} if self.data else {}
+        )
+        request_id = self.id if request_id is None or request_id is UNSET else request_id
+        return msgspec.json.encode({"jsonrpc": "2.0", "id": request_id, "error": error})
+
+
+class Meta(Struct, frozen=True):
+    version: str | None = field(default=None, name=_VERSION)
+    capabilities: dict[str, Any] | None = field(default=None, name=_CAPABILITIES)
+    approved: str | None = field(default=None, name=APPROVED)
+    idempotency_key: str | None = field(default=None, name=IDEMPOTENCY_KEY)
+    receipt: bool = field(default=False, name=RECEIPT)
+
+
+class Params(Struct, frozen=True, rename="camel"):
+    """What we read of any method's parameters."""
+
+    meta: Meta = field(default=Meta(), name="_meta")
+    name: str | None = None
+    arguments: Raw = Raw()  # never decoded on their way to the app, so no number is rounded
+    protocol_version: str | None = None
+    request_id: Id | None = None
+    request_state: str | None = None
+    input_responses: dict[str, Any] | None = None
+
+
+class Message(Struct, frozen=True):
+    jsonrpc: Literal["2.0"]
+    method: str
+    id: Id | UnsetType = UNSET  # a notification has none
+    given: Params | None = field(default=None, name="params")
+
+    @property
+    def params(self) -> Params:
+        return self.given or _NO_PARAMS
+
+    @property
+    def modern(self) -> bool:
+        """Whether it is of the era that has no handshake."""
+        return self.params.meta.version is not None or self.method == "server/discover"
+
+    def arguments(self) -> bytes:
+        """Of a `tools/call`: a JSON object, as it was written."""
+        written = bytes(self.params.arguments)
+        if written.startswith(b"{"):
+            return written
+        if written in (b"", b"null"):
+            return b"{}"
+        raise RpcError(INVALID_PARAMS, "`arguments` must be an object", 200)
+
+    def answer(self, result: Result) -> bytes:
+        if self.modern:
+            result = {"resultType": "complete", **result}
+        return msgspec.json.encode({"jsonrpc": "2.0", "id": self.id, "result": result})
+
+
+_NO_PARAMS = Params()
+_MESSAGES = msgspec.json.Decoder(Message)
+
+
+def read_message(text: bytes) -> Message:
+    """Raises RpcError."""
+    try:
+        document = read_json(text)
+    except ValueError as error:
+        raise RpcError(PARSE_ERROR, f"the message cannot be read as JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise RpcError(INVALID_REQUEST, "send one JSON-RPC object; batches are not served")
+    try:
+        return _MESSAGES.decode(text)
+    except msgspec.ValidationError as error:
+        code = INVALID_PARAMS if "at `$.params" in str(error) else INVALID_REQUEST
+        invalid = RpcError(code, f"the message is not a valid request: {str(error)[:200]}")
+        if type(document.get("id")) in (int, str):
+            invalid.id = document["id"]
+        raise invalid from None
+
+
+def require_envelope(message: Message) -> None:
+    meta = message.params.meta
+    if meta.version is None or meta.capabilities is None:
+        raise RpcError(INVALID_PARAMS, f"params._meta must hold {_VERSION} and {_CAPABILITIES}")
+
+
+def require_known_version(message: Message) -> None:
+    version = message.params.meta.version
+    if version not in VERSIONS:
+        data = {"supported": VERSIONS, "requested": version}
+        raise RpcError(UNSUPPORTED_VERSION, "that protocol version is not supported", data=data)
+
+
+def failure(text: str, meta: Mapping[str, object]) -> Result:
+    """A tool call that failed, in words that the model gets to read."""
+    return {"content": [{"type": "text", "text": text}], "isError": True, "_meta": meta}

@@ -1,0 +1,4 @@
+"""Units for limits."""
+
+KIB = 1024
+MIB = 1024 * KIB
