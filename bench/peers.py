@@ -9,14 +9,15 @@ from cryptography.hazmat.primitives import serialization
 from bench.rig import FRONT_CORE, Door, Rig, free_port, pinned, program
 from tollhouse.attestation.authority import Authority
 from tollhouse.attestation.leaf import Platform
-from tollhouse.proxy.evidence.leaves import PLATFORM, Leaf, LeafIssuer
+from tollhouse.proxy.core.leaf import Leaf
+from tollhouse.proxy.evidence.leaves import PLATFORM, LeafIssuer
 
 
 def _certificate(folder: Path) -> tuple[Path, Path]:
     """A P-256 leaf and its CA, as Tollhouse sends."""
     issuer = LeafIssuer(86400, ["localhost"])
     issued = issuer.issue(Authority.create(), Platform("bench", bytes(16), "dev"), [])[PLATFORM]
-    key = Leaf(issued, lambda _: None).key.private_bytes(
+    key = Leaf(issued).key.private_bytes(
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
     (folder / "chain.pem").write_bytes(issued.chain_pem)

@@ -57,13 +57,13 @@ class Runner:
             self._linker.add_wasip2()
         self._indexes = [self._index(function["name"]) for function in self._exports.functions]
 
-    def answer(self, number: int, credits: int, body: bytes) -> tuple[int, bytes]:
+    def answer(self, number: int, body: bytes) -> tuple[int, bytes]:
         try:
             if number == TRIAL:
                 with self._new_store() as store:
                     self._linker.instantiate(store, self._component)
                 return 200, b""
-            return self._call(number, credits, body)
+            return self._call(number, body)
         except BadArgument as error:
             return 400, failure("bad_argument", str(error))
         except WasmtimeError as error:
@@ -75,7 +75,7 @@ class Runner:
             detail = ": ".join(reasons) if number == TRIAL else reasons[-1]
             return 500, failure("trapped", f"the component failed: {detail}")
 
-    def _call(self, number: int, credits: int, body: bytes) -> tuple[int, bytes]:
+    def _call(self, number: int, body: bytes) -> tuple[int, bytes]:
         function = self._exports.functions[number]
         try:
             given = _ARGUMENTS.decode(body.decode("utf-8-sig").strip() or "{}")
@@ -89,8 +89,7 @@ class Runner:
             for wit, value in zip(types, values, strict=True)
         ]
         failed = bool(types) and types[0]["kind"] == "result" and "err" in values[0]
-        charged = {"billing_charged": credits} if credits and not failed else {}
-        answer = msgspec.json.encode({"status": "ok", "returns": returns, **charged})
+        answer = msgspec.json.encode({"status": "ok", "returns": returns})
         if len(answer) > MAX_ANSWER_BYTES:
             return 500, failure("result_too_large", f"the result exceeds {MAX_ANSWER_BYTES} bytes")
         # Only a 2xx is ever charged, so that is how the gate learns that an `err` is free.
@@ -168,13 +167,13 @@ def main() -> None:
     _lower_limit(resource.RLIMIT_NOFILE, MAX_OPEN_FILES)
     _send(200, b"")
     while head := source.read(CALL.size):
-        number, credits, begin_by, length = CALL.unpack(head)
+        number, begin_by, length = CALL.unpack(head)
         body = source.read(length)
         if time.monotonic() > begin_by:
             _send(NOT_BEGUN, b"")
             continue
         signal.setitimer(signal.ITIMER_REAL, guest.seconds)
-        answer = runner.answer(number, credits, body)
+        answer = runner.answer(number, body)
         signal.setitimer(signal.ITIMER_REAL, 0)
         _send(*answer)
 

@@ -5,9 +5,14 @@ from collections.abc import Callable, Iterable, Sequence
 
 Headers = Sequence[tuple[bytes, bytes]]
 
+JSON = (b"Content-Type", b"application/json")
+PLAIN = (b"Content-Type", b"text/plain; charset=utf-8")
+NO_STORE = (b"Cache-Control", b"no-store")
+
 # What becomes of a request header. They combine, and zero means that it is dropped.
 _READ = 1
 _PASS = 2
+_REFUSE = 4
 
 # RFC 9110, section 7.6.1. Each side of the proxy does its own framing.
 _HOP_BY_HOP = frozenset(
@@ -21,7 +26,12 @@ _HELD = frozenset(
     b" x-privasys-edge x-privasys-sealed x-privasys-wallet-attestation"
     b" x-privasys-wallet-proof".split()
 )
-_READ_AND_PASSED = frozenset((b"content-type", b"host", b"origin"))
+# RFC 9110, section 5.3: of two copies, we might read one and the app the other.
+_SINGLE = frozenset(
+    b"content-length content-location content-range content-type etag host max-forwards server"
+    b" transfer-encoding user-agent".split()
+)
+_READ_AND_PASSED = _SINGLE | {b"origin"}
 # An app would take these for our word, or would route by them instead of the path that we priced.
 _FORGED = re.compile(
     rb"forwarded|x-(original-url|rewrite-url|real-ip|(billing|forwarded|tollhouse)-.*"
@@ -35,6 +45,10 @@ _OURS_IN_ANSWERS = re.compile(
 _CACHING = frozenset((b"cache-control", b"cdn-cache-control", b"surrogate-control"))
 _TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+
+
+class BadHeader(ValueError):
+    """The message names the header, and never quotes its value."""
 
 
 class _ByName(dict[bytes, tuple[int, bytes]]):
@@ -57,6 +71,8 @@ class _ByName(dict[bytes, tuple[int, bytes]]):
 def _request_treatment(lower: bytes, dashed: bytes) -> int:
     if lower in _HELD:
         return _READ
+    if lower == b"sec-websocket-key1":  # a draft's handshake, whose body has no stated length
+        return _REFUSE
     if dashed in _HELD or dashed in _HOP_BY_HOP or _FORGED.fullmatch(dashed):
         return 0
     return _READ | _PASS if lower in _READ_AND_PASSED else _PASS
@@ -103,7 +119,10 @@ def render(headers: Iterable[tuple[bytes, bytes]]) -> bytes:
 
 
 def sort_request_headers(headers: Headers) -> tuple[dict[bytes, bytes], Headers]:
-    """The headers that we read, by lower-case name, and those that may go to the app."""
+    """The headers that we read, by lower-case name, and those that may go to the app.
+
+    Raises BadHeader.
+    """
     fields: dict[bytes, bytes] = {}
     passed = []
     for header in headers:
@@ -111,7 +130,14 @@ def sort_request_headers(headers: Headers) -> tuple[dict[bytes, bytes], Headers]
         if treatment & _PASS:
             passed.append(header)
         if treatment & _READ:
-            fields[lower] = fields[lower] + b", " + header[1] if lower in fields else header[1]
+            if lower not in fields:
+                fields[lower] = header[1]
+            elif lower in _SINGLE:
+                raise BadHeader(f"the header {lower.decode()} may be sent only once")
+            else:
+                fields[lower] += b", " + header[1]
+        elif treatment == _REFUSE:
+            raise BadHeader(f"the header {lower.decode()} is not served")
     if b"connection" in fields:
         return fields, _without_named(passed, fields[b"connection"])
     return fields, passed

@@ -22,7 +22,7 @@ _CORK = getattr(socket, "TCP_CORK", None)  # likewise
 _GROUPS = b"*X25519MLKEM768/*X25519:P-256/P-384"
 
 # pyOpenSSL's `recv` and `send` cost more than the cryptography of a small call, so records go
-# through its binding, and only failures through its wrapper. Its major version is pinned.
+# through its binding, and only failures through its wrapper. Its version is pinned.
 _openssl, _ffi = Binding.lib, Binding.ffi
 _ssl_read, _ssl_write = _openssl.SSL_read, _openssl.SSL_write
 
@@ -81,12 +81,12 @@ class TlsTransport(asyncio.Transport):
         self._closing = False
         self._closed = False
         self._lingering = False
-        self._established = False
+        self.established = False
         self.resume_reading()
         self._loop.call_soon(self._handshake)
 
     def _handshake(self) -> None:
-        if self._closed or self._established:
+        if self._closed or self.established:
             return
         self._await_room(None)
         try:
@@ -98,7 +98,7 @@ class TlsTransport(asyncio.Transport):
         except SSL.Error as error:
             self._finish(error.with_traceback(None))
         else:
-            self._established = True
+            self.established = True
             self._protocol.connection_made(self)
 
     def _await_room(self, then: Callable[[], None] | None) -> None:
@@ -109,7 +109,7 @@ class TlsTransport(asyncio.Transport):
         self._awaiting_room = then is not None
 
     def _readable(self) -> None:
-        if not self._established:
+        if not self.established:
             self._handshake()
             return
         # OpenSSL reads no further than the record that it returns, so whatever is left keeps the

@@ -2,8 +2,8 @@
 
 from tollhouse.proxy.auth.tokens import Token, Tokens, bearer
 from tollhouse.proxy.core.apps import App
+from tollhouse.proxy.core.caller import Caller
 from tollhouse.proxy.core.exchange import Request
-from tollhouse.proxy.rules.gate import Caller
 from tollhouse.wire.headers import render
 
 

@@ -3,21 +3,19 @@
 import asyncio
 import time
 from collections.abc import Callable
-from typing import Any
 
 import aiohttp
 import msgspec
 
 from tollhouse.proxy.config.file import key_url_problem
 from tollhouse.proxy.core.logs import log
+from tollhouse.proxy.core.messages import Jwks
 from tollhouse.wire.sizes import MIB
 
 _LEAST_GAP_SECONDS = 10  # so that tokens with random key ids cannot flood the issuer
 _GAP_WITHOUT_KEYS_SECONDS = 1  # the issuer may simply have started after us
 _FETCH_SECONDS = 5
 _STALE_SECONDS = 3600  # how long keys outlive their refresh while the issuer is down
-
-Jwks = list[dict[str, Any]]
 
 
 class _Discovery(msgspec.Struct):

@@ -11,8 +11,9 @@ from typing import Any
 import jwt
 import msgspec
 
-from tollhouse.proxy.auth.signing_keys import Jwks
 from tollhouse.proxy.config.settings import Auth
+from tollhouse.proxy.core.caller import Claims
+from tollhouse.proxy.core.messages import Jwks
 from tollhouse.wire.sizes import KIB
 
 _ALGORITHMS = {
@@ -29,13 +30,6 @@ _MAX_CACHED_TOKEN_BYTES = 4 * KIB
 
 class BadToken(Exception):
     pass
-
-
-@dataclass(frozen=True, slots=True)
-class Claims:
-    subject: str
-    roles: frozenset[str]
-    containers: object = msgspec.UNSET
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,10 +12,11 @@ import msgspec
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from tollhouse.proxy.call.request_hash import RequestHash
-from tollhouse.proxy.core.exchange import CallerGone, Peer, Refusal, Reply, ReplyFilter
-from tollhouse.proxy.fees.keys import Holder, KeyEnding
-from tollhouse.proxy.fees.ring import Fee
-from tollhouse.proxy.fees.store import FeeStore
+from tollhouse.proxy.core.errors import CallerGone, Refusal
+from tollhouse.proxy.core.exchange import Context, Reply, ReplyFilter
+from tollhouse.proxy.core.hub import KeyStore
+from tollhouse.proxy.core.messages import Fee, KeyEnding, KeyHolder
+from tollhouse.proxy.rules.charge import KeyFate
 from tollhouse.wire.headers import Headers
 
 _KEY = re.compile(rb"[ -~]{1,255}")
@@ -33,11 +34,15 @@ class Kept(msgspec.Struct, array_like=True):
     body: bytes
 
 
+def is_key(sent: bytes) -> bool:
+    return _KEY.fullmatch(sent) is not None
+
+
 class Key:
     """One payer's key, as it is used on one app."""
 
     def __init__(self, sent: bytes, payer: str, app: str) -> None:
-        if not _KEY.fullmatch(sent):
+        if not is_key(sent):
             message = "Idempotency-Key must be 1 to 255 printable ASCII characters"
             raise Refusal(400, "bad_idempotency_key", message)
         secret = hashlib.sha512(b"tollhouse key\0%b\0%b" % (payer.encode(), sent)).digest()
@@ -59,7 +64,7 @@ class Key:
         plain = AESGCM(self._secret).decrypt(nonce, sealed, call_id.encode())
         return msgspec.msgpack.decode(plain, type=Kept)
 
-    async def kept_for_repeat(self, holder: Holder, request_hash: RequestHash) -> Kept:
+    async def kept_for_repeat(self, holder: KeyHolder, request_hash: RequestHash) -> Kept:
         """The answer of the call that holds this key. Raises the 409 or 422."""
         if holder.request is not None:
             await request_hash.finish()
@@ -81,10 +86,10 @@ class KeyedCall(ReplyFilter):
     """Copies the answer on its way out, and goes on copying if the caller has left."""
 
     def __init__(
-        self, inner: Reply, peer: Peer, key: Key, request_hash: RequestHash, most_bytes: int
+        self, inner: Reply, context: Context, key: Key, request_hash: RequestHash, most_bytes: int
     ) -> None:
         super().__init__(inner)
-        self._peer = peer
+        self._context = context
         self._key = key
         self._request_hash = request_hash
         self._claimed_with = key.fingerprint(request_hash)
@@ -94,11 +99,11 @@ class KeyedCall(ReplyFilter):
         self._whole = False
         self._absent = False
 
-    async def claim(self, store: FeeStore, call_id: str) -> Holder | None:
+    async def claim(self, store: KeyStore, call_id: str) -> KeyHolder | None:
         """The call that already holds the key, or None if this one now does."""
-        self._peer.run_on = True
-        holder = await store.claim_key(self._key.id, Holder(call_id, self._claimed_with))
-        self._peer.run_on = holder is None
+        self._context.outlives_caller = True
+        holder = await store.claim_key(self._key.id, KeyHolder(call_id, self._claimed_with))
+        self._context.outlives_caller = holder is None
         return holder
 
     async def send(
@@ -132,20 +137,18 @@ class KeyedCall(ReplyFilter):
     def _stop_when_pointless(self) -> None:
         """Once the head is out, hanging up cancels the call, as it does without a key."""
         if self.started:
-            self._peer.run_on = False
+            self._context.outlives_caller = False
         if self._absent and (self.started or self._room < 0):
             raise CallerGone
 
-    def ending(self, fee: Fee, manifest_hash: bytes, earned: bool, freed: bool) -> KeyEnding:
-        fingerprint = self._claimed_with or self._key.fingerprint(self._request_hash)
+    @property
+    def copied(self) -> bool:
+        """Whether a repeat could be recognised, and given the whole answer."""
+        return self._whole and self._request_hash.digest is not None
+
+    def ending(self, fate: KeyFate, fee: Fee, manifest_hash: bytes) -> KeyEnding:
         answer = None
-        if earned and self._whole and fingerprint:
+        if fate is KeyFate.REPLAYS or fate is KeyFate.OWED:
             answer = self._key.seal(Kept(fee, manifest_hash, *self._head, b"".join(self._pieces)))
-        return KeyEnding(
-            self._key.id,
-            fee.call_id,
-            freed,
-            late_request=None if self._claimed_with else fingerprint,
-            answer=answer,
-            fee_if_kept=fee if answer and not self.started else None,
-        )
+        late_request = None if self._claimed_with else self._key.fingerprint(self._request_hash)
+        return KeyEnding(self._key.id, fee.call_id, fate is KeyFate.FREED, late_request, answer)

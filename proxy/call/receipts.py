@@ -3,12 +3,12 @@
 import hashlib
 
 from tollhouse.attestation.receipts import Receipt, response_hasher, sign_receipt
-from tollhouse.proxy.call.request_hash import RequestHash
-from tollhouse.proxy.core.exchange import Refusal, Reply, ReplyFilter, send_json
-from tollhouse.proxy.evidence.leaves import Leaf
+from tollhouse.proxy.call.request_hash import RequestHash, as_sent
+from tollhouse.proxy.core.errors import Refusal
+from tollhouse.proxy.core.exchange import Reply, ReplyFilter, Request, send_json
+from tollhouse.proxy.core.hub import KeyStore
+from tollhouse.proxy.core.messages import Fee
 from tollhouse.proxy.fees.recorder import FeeRecorder
-from tollhouse.proxy.fees.ring import Fee
-from tollhouse.proxy.fees.store import FeeStore
 from tollhouse.wire.headers import Headers, states_at_most
 from tollhouse.wire.sizes import KIB
 
@@ -24,13 +24,18 @@ class Receipting(ReplyFilter):
     """Hashes a 2xx answer on its way out. For a stream that was cut, that is the part sent."""
 
     def __init__(
-        self, inner: Reply, leaf: Leaf, request_hash: RequestHash, fee: Fee, manifest_hash: bytes
+        self,
+        inner: Reply,
+        request: Request,
+        request_hash: RequestHash,
+        fee: Fee,
+        manifest_hash: bytes,
     ) -> None:
         super().__init__(inner)
         self._fee = fee
         self._manifest_hash = manifest_hash
-        self._leaf = leaf
-        self._request_hash = request_hash
+        self._leaf = request.peer.leaf
+        self._request_hash = as_sent(request, request_hash)
         self._hasher = response_hasher(0)
         self._held: tuple[int, Headers, bytearray, bytes] | None = None
         self._sent = False
@@ -59,9 +64,9 @@ class Receipting(ReplyFilter):
         if not more:
             await self.send(status, headers, bytes(body), False, reason)
 
-    def keep_if_unsent(self, till: FeeRecorder) -> None:
+    def keep_if_unsent(self, recorder: FeeRecorder) -> None:
         if self.started and not self._sent and (receipt := self._sign()):
-            till.keep_receipt(_name(self._fee.caller_sub, self._fee.call_id), receipt)
+            recorder.keep_receipt(_name(self._fee.caller_sub, self._fee.call_id), receipt)
 
     def _sign(self) -> bytes | None:
         if self._request_hash.digest is None:
@@ -84,7 +89,7 @@ class Receipting(ReplyFilter):
         return sign_receipt(receipt, self._leaf.key).encode()
 
 
-async def serve_receipt(call_id: str, payer: str | None, store: FeeStore, reply: Reply) -> None:
+async def serve_receipt(call_id: str, payer: str | None, store: KeyStore, reply: Reply) -> None:
     receipt = payer and await store.fetch_kept(_name(payer, call_id))
     if not receipt:
         raise Refusal(404, "no_receipt", "no receipt for that call is kept for this caller")

@@ -10,10 +10,10 @@ _READ_FIRST_BYTES = 64 * KIB
 class RequestHash:
     """Stands in for a streamed body, and hashes it as it passes."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, target: str) -> None:
         self.digest: bytes | None = None  # until the body has been read to its end
         self.length: int | None = None
-        self._hasher = request_hasher(request.method, request.target)
+        self._hasher = request_hasher(request.method, target)
         self._body: BodyStream
         if isinstance(request.body, bytes):
             self._hasher.update(request.body)
@@ -40,4 +40,10 @@ async def hash_request(request: Request) -> RequestHash:
     body = request.body
     if not isinstance(body, bytes) and body.length is not None and body.length <= _READ_FIRST_BYTES:
         await request.read(_READ_FIRST_BYTES)
-    return RequestHash(request)
+    return RequestHash(request, request.target)
+
+
+def as_sent(request: Request, request_hash: RequestHash) -> RequestHash:
+    """A key names the tool's request, but a receipt the one that the caller really sent."""
+    alias = request.context.alias
+    return RequestHash(request, alias.target) if alias else request_hash

@@ -30,16 +30,3 @@ class App:
     target: Target
     awaiting_config: bool = False
     frozen: str | None = None  # the reason
-
-
-class Workers(Protocol):
-    """What the launcher needs of the processes that serve traffic."""
-
-    async def publish(self, apps: tuple[App, ...]) -> None:
-        """Returns once every worker routes new calls by `apps`, under leaves that describe them."""
-
-    async def drain(self, instance: str, seconds: float) -> None:
-        """Returns once no call to that instance is in flight, or after `seconds`.
-
-        If the instance is no longer published, its remaining calls are then cut, at no charge.
-        """

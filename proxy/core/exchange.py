@@ -4,78 +4,17 @@ Every protocol (plain HTTP, sealed sessions, MCP) turns its input into a Request
 Reply, and every runtime turns a Request into an Answer. So one gate serves them all.
 """
 
-from __future__ import annotations
-
-from collections.abc import Awaitable, Callable, Mapping
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Protocol
 
 import msgspec
 
-from tollhouse.wire.headers import Headers, sort_request_headers
-
-if TYPE_CHECKING:
-    from tollhouse.proxy.core.logs import RequestRecord
-    from tollhouse.proxy.evidence.leaves import Leaf
-
-JSON = (b"Content-Type", b"application/json")
-PLAIN = (b"Content-Type", b"text/plain; charset=utf-8")
-NO_STORE = (b"Cache-Control", b"no-store")
-
-
-class Refusal(Exception):
-    """We answer this request ourselves. `code` is stable; the message is for people."""
-
-    def __init__(
-        self,
-        status: int,
-        code: str,
-        message: str,
-        headers: Headers = (),
-        plain: bool = False,
-        details: Mapping[str, object] | None = None,
-    ) -> None:
-        self.args = (status, code, message, headers, plain, details)  # so that it pickles
-        self.status = status
-        self.code = code
-        self.message = message
-        self.headers = headers
-        self.plain = plain
-        self.details = details or {}
-
-    def render(self) -> tuple[int, Headers, bytes]:
-        text = self.message.encode(errors="replace")
-        body = text
-        if not self.plain:
-            body = msgspec.json.encode({"error": text.decode(), "code": self.code, **self.details})
-        ours = (b"X-Tollhouse-Refusal", self.code.encode())
-        headers = [PLAIN if self.plain else JSON, NO_STORE, ours, *self.headers]
-        return self.status, headers, body + b"\n"
-
-
-def retry_after(seconds: int) -> Headers:
-    return [(b"Retry-After", b"%d" % seconds)]
-
-
-def method_not_allowed(*allowed: str) -> Refusal:
-    methods = ", ".join(allowed)
-    return Refusal(405, "method_not_allowed", f"use {methods}", [(b"Allow", methods.encode())])
-
-
-def body_too_large(limit: int) -> Refusal:
-    return Refusal(413, "body_too_large", f"the request body exceeds {limit} bytes")
-
-
-class CallerGone(Exception):
-    """The caller hung up, or stopped sending or reading for too long."""
-
-
-class AppFault(Exception):
-    """The app could not be reached, broke off, stalled or sent something that is not HTTP."""
-
-    def __init__(self, reason: str, *, reached: bool = True, timed_out: bool = False) -> None:
-        super().__init__(reason)
-        self.reached = reached  # whether the app may have seen the request
-        self.timed_out = timed_out
+from tollhouse.manifest.model import Price
+from tollhouse.proxy.core.errors import Refusal, bad_request, body_too_large
+from tollhouse.proxy.core.leaf import Leaf
+from tollhouse.proxy.core.logs import RequestRecord
+from tollhouse.wire.headers import JSON, NO_STORE, BadHeader, Headers, sort_request_headers
 
 
 class Peer(Protocol):
@@ -84,15 +23,33 @@ class Peer(Protocol):
     address: str
     leaf: Leaf
     attestation: str  # the mode last served here: none, deterministic, challenge or batched
-    record: RequestRecord  # what the log and the metrics will say of the current request
     gone: bool  # whether the caller hung up or stalled; false if we cut the connection
-    run_on: bool  # set it, and the current call is not cancelled when the caller leaves
-    # If set, it is told the payer of the current call before dispatch, and may raise Refusal.
-    before_sale: Callable[[str], Awaitable[None]] | None
 
     def export_keying_material(self, label: bytes, context: bytes) -> bytes: ...
 
     def close_after_reply(self) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Alias:
+    """Another route to a tool, with its own form of the answer. A receipt names both."""
+
+    target: str
+    present: Callable[["Reply"], "Reply"]
+
+
+class Context(msgspec.Struct):
+    """What belongs to one call, through whatever protocols it is unwrapped."""
+
+    record: RequestRecord  # what the log and the metrics will say of it
+    # Whose bytes these are: a connection or a sealed session. None if a gateway mixes strangers'.
+    sender: object
+    payer: str | None = None
+    price: Price | None = None  # once the payer has approved it
+    outlives_caller: bool = False  # if so, the call is not cancelled when the caller leaves
+    # If set, it is told the payer before a paid call is dispatched, and may raise Refusal.
+    check_payer: Callable[[str], Awaitable[None]] | None = None
+    alias: Alias | None = None
 
 
 class BodyStream(Protocol):
@@ -107,6 +64,7 @@ class BodyStream(Protocol):
 class Request:
     __slots__ = (
         "body",
+        "context",
         "fields",
         "headers",
         "leg",
@@ -126,6 +84,7 @@ class Request:
         headers: Headers,
         body: bytes | BodyStream,
         peer: Peer,
+        context: Context,
         leg: str = "attested",
     ) -> None:
         self.method = method
@@ -133,13 +92,25 @@ class Request:
         self.headers = headers
         self.body = body
         self.peer = peer
+        self.context = context
         self.leg = leg  # attested, sealed or public
         self.subject: str | None = None  # the user that a sealed session vouches for
         self.subject_pays = False
         self.websocket = False  # if so, `body` is what the caller sends after the handshake
         # `fields` holds the headers that we read, by lower-case name, with repeats joined by
         # commas. `passed` holds those that may go to the app as they are.
-        self.fields, self.passed = sort_request_headers(headers)
+        try:
+            self.fields, self.passed = sort_request_headers(headers)
+        except BadHeader as error:
+            raise bad_request(str(error)) from None
+
+    def unwrapped(
+        self, method: str, target: str, headers: Headers, body: bytes | BodyStream, leg: str
+    ) -> "Request":
+        """The request that a protocol finds inside this one."""
+        inner = Request(method, target, headers, body, self.peer, self.context, leg)
+        inner.subject, inner.subject_pays = self.subject, self.subject_pays
+        return inner
 
     @property
     def path(self) -> str:
@@ -270,8 +241,8 @@ async def send_json(reply: Reply, document: object, status: int = 200) -> None:
     await reply.send(status, [JSON, NO_STORE], msgspec.json.encode(document) + b"\n")
 
 
-async def refuse(request: Request, reply: Reply, refusal: Refusal) -> None:
-    request.peer.record.code = refusal.code
+async def refuse(context: Context, reply: Reply, refusal: Refusal) -> None:
+    context.record.code = refusal.code
     if reply.started:
         reply.abort()
     else:

@@ -1,79 +1,123 @@
-"""Lets the hub and a worker process call each other's objects over a socket pair.
+"""Carries messages between the hub and a worker process, over a socket pair.
 
-A call to an `async def` method returns its result. Any other method is a message with no answer.
-Both arrive in the order sent. Each end runs this same program, so pickle is safe between them.
+A `Remote` declares the messages of one Protocol, and only those are served. They take effect in the
+order sent. Each is encoded and handled apart, so that one which fails takes no other with it. Both
+ends run this same program, so pickle is safe between them.
 """
 
 import asyncio
-import inspect
 import itertools
 import pickle
 import struct
-from collections.abc import Callable
-from functools import partial
-from types import SimpleNamespace
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
-from tollhouse.proxy.core.exchange import Refusal
+import msgspec
+
+from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.logs import log_bug
-from tollhouse.proxy.core.tasks import Tasks
 
 _LENGTH = struct.Struct("<I")
-_RETURNED, _RAISED = "returned", "raised"
 
-Served = TypeVar("Served")
+P = ParamSpec("P")
+Result = TypeVar("Result")
 
 
-class LinkError(Exception):
-    """The other process has gone, or failed to do what was asked."""
+class PeerGone(Exception):
+    """The other process has ended. What was asked of it may or may not have been done."""
+
+
+class CallFailed(Exception):
+    """The other process lives, but raised while it did what was asked."""
+
+
+class _Frame(msgspec.Struct, array_like=True, tag=True, gc=False):
+    pass
+
+
+class _Ask(_Frame):
+    number: int
+    message: str
+    arguments: bytes
+
+
+class _Tell(_Frame):
+    message: str
+    arguments: bytes
+
+
+class _Cancel(_Frame):
+    number: int
+
+
+class _Outcome(_Frame):
+    number: int
+    raised: bool
+    value: bytes
+
+
+_FRAMES = msgspec.msgpack.Decoder(list[_Ask | _Tell | _Cancel | _Outcome])
 
 
 class Link(asyncio.Protocol):
     _transport: asyncio.Transport
 
-    def __init__(self, served: dict[str, object]) -> None:
-        self.served = served
+    def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self.closed: asyncio.Future[None] = self._loop.create_future()
+        self._served: dict[str, Callable[..., Any]] = {}
         self._received = bytearray()
-        self._outgoing: list[tuple[Any, ...]] = []
-        self._numbers = itertools.count(1)
-        self._asked: dict[int, asyncio.Future[Any]] = {}
-        self._answering = Tasks()
+        self._outgoing: list[_Frame] = []
+        self._numbers = itertools.count()
+        self._asked: dict[int, asyncio.Future[_Outcome | None]] = {}
+        self._answering: dict[int, asyncio.Task[None]] = {}
 
-    def remote(self, name: str, kind: type[Served]) -> Served:
-        """A stand-in for the object that the other end serves under `name`."""
-        methods: dict[str, Callable[..., object]] = {}
-        for method, function in inspect.getmembers(kind, inspect.isfunction):
-            if not method.startswith("_"):
-                send = self._ask if inspect.iscoroutinefunction(function) else self._tell
-                methods[method] = partial(send, name, method)
-        return cast(Served, SimpleNamespace(**methods))
+    def serve(self, declared: type["Remote"], implementation: object) -> None:
+        for name, sender in vars(declared).items():
+            if message := _DECLARED.get(sender) if callable(sender) else None:
+                self._served[message] = getattr(implementation, name)
 
-    def _tell(self, name: str, method: str, *arguments: object) -> None:
-        self._send((0, name, method, arguments))
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
 
-    async def _ask(self, name: str, method: str, *arguments: object) -> Any:
+    # Sending.
+
+    def tell(self, message: str, arguments: object) -> None:
+        self._send(_Tell(message, _pickled(arguments)))
+
+    async def ask(self, message: str, arguments: object) -> Any:
+        """Raises PeerGone, CallFailed or the other end's Refusal. Cancellation crosses too."""
         if self.closed.done():
-            raise LinkError("the other process has gone")
+            raise PeerGone
         number = next(self._numbers)
-        answer = self._asked[number] = self._loop.create_future()
-        self._send((number, name, method, arguments))
+        self._send(_Ask(number, message, _pickled(arguments)))
+        answered = self._asked[number] = self._loop.create_future()
         try:
-            return await answer
+            outcome = await answered
+        except asyncio.CancelledError:
+            self._send(_Cancel(number))
+            raise
         finally:
             del self._asked[number]
+        if outcome is None:
+            raise PeerGone
+        if outcome.raised:
+            raise pickle.loads(outcome.value)
+        return pickle.loads(outcome.value)
 
-    def _send(self, message: tuple[Any, ...]) -> None:
+    def _send(self, frame: _Frame) -> None:
         if not self._outgoing:
             self._loop.call_soon(self._flush)
-        self._outgoing.append(message)
+        self._outgoing.append(frame)
 
     def _flush(self) -> None:
-        messages, self._outgoing = self._outgoing, []
-        if not self._transport.is_closing():
-            frame = pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
-            self._transport.writelines((_LENGTH.pack(len(frame)), frame))
+        frames, self._outgoing = self._outgoing, []
+        if frames and not self._transport.is_closing():
+            packet = msgspec.msgpack.encode(frames)
+            self._transport.writelines((_LENGTH.pack(len(packet)), packet))
+
+    # Receiving.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -85,35 +129,84 @@ class Link(asyncio.Protocol):
             end = _LENGTH.size + _LENGTH.unpack_from(received)[0]
             if len(received) < end:
                 return
-            messages = pickle.loads(received[_LENGTH.size : end])
+            frames = _FRAMES.decode(received[_LENGTH.size : end])
             del received[:end]
-            for message in messages:
-                self._dispatch(*message)
+            for frame in frames:
+                self._receive(frame)
 
-    def _dispatch(self, number: int, name: str, method: str, value: Any) -> None:
-        if name in (_RETURNED, _RAISED):
-            if (answer := self._asked.get(number)) and not answer.done():
-                (answer.set_result if name == _RETURNED else answer.set_exception)(value)
-        elif number:
-            self._answering.start(self._answer(number, getattr(self.served[name], method), value))
-        else:
-            getattr(self.served[name], method)(*value)
+    def _receive(self, frame: _Ask | _Tell | _Cancel | _Outcome) -> None:
+        """Only schedules, so that every kind of frame takes effect in its turn."""
+        if isinstance(frame, _Outcome):
+            if (answered := self._asked.get(frame.number)) and not answered.done():
+                answered.set_result(frame)
+        elif isinstance(frame, _Ask):
+            self._answering[frame.number] = self._loop.create_task(self._answer(frame))
+        elif isinstance(frame, _Tell):
+            self._loop.call_soon(self._hear, frame)
+        elif task := self._answering.get(frame.number):
+            self._loop.call_soon(task.cancel)
 
-    async def _answer(self, number: int, method: Callable[..., Any], arguments: Any) -> None:
+    def _hear(self, told: _Tell) -> None:
         try:
-            self._send((number, _RETURNED, "", await method(*arguments)))
-        except Refusal as refusal:
-            self._send((number, _RAISED, "", refusal))
+            self._handle(told)
         except Exception as error:
+            # Nobody waits to learn of this, and the two ends now disagree: the worker must go.
             log_bug(error)
-            self._send((number, _RAISED, "", LinkError(type(error).__name__)))
+            self.close()
+
+    async def _answer(self, asked: _Ask) -> None:
+        try:
+            self._send(_Outcome(asked.number, False, _pickled(await self._handle(asked))))
+        except Refusal as refusal:
+            self._send(_Outcome(asked.number, True, _pickled(refusal)))
+        except BaseException as error:  # whatever it is, the asker must not wait for ever
+            self._send(_Outcome(asked.number, True, _pickled(CallFailed(type(error).__name__))))
+            if not isinstance(error, Exception):
+                raise
+            log_bug(error)
+        finally:
+            del self._answering[asked.number]
+
+    def _handle(self, frame: _Ask | _Tell) -> Any:
+        positional, named = pickle.loads(frame.arguments)
+        return self._served[frame.message](*positional, **named)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed.set_result(None)
-        for answer in self._asked.values():
-            if not answer.done():
-                answer.set_exception(LinkError("the other process has gone"))
+        for answered in self._asked.values():
+            if not answered.done():
+                answered.set_result(None)
+        for task in self._answering.values():
+            self._loop.call_soon(task.cancel)
 
-    def close(self) -> None:
-        self._flush()
-        self._transport.close()
+
+def _pickled(value: object) -> bytes:
+    return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+
+
+class Remote:
+    """Stands for an object at the other end. A subclass lists its methods with `ask` and `tell`."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+
+
+_DECLARED: dict[object, str] = {}  # the message that each such method sends
+
+
+def ask(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, Result]],
+) -> Callable[Concatenate[Remote, P], Coroutine[Any, Any, Result]]:
+    def send(self: Remote, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, Result]:
+        return self.link.ask(method.__qualname__, (args, kwargs))
+
+    _DECLARED[send] = method.__qualname__
+    return send
+
+
+def tell(method: Callable[Concatenate[Any, P], None]) -> Callable[Concatenate[Remote, P], None]:
+    def send(self: Remote, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        self.link.tell(method.__qualname__, (args, kwargs))
+
+    _DECLARED[send] = method.__qualname__
+    return send

@@ -117,5 +117,7 @@ class _LibraryHandler(logging.Handler):
 def capture_library_logs() -> None:
     """Turns what libraries and the event loop report into our lines."""
     logging.basicConfig(handlers=[_LibraryHandler()], level=logging.WARNING, force=True)
+    # It quotes each malformed request as an error. Our handlers report their own bugs.
+    logging.getLogger("aiohttp.server").disabled = True
     logging.captureWarnings(True)
     sys.excepthook = lambda _kind, error, _trace: log_bug(error)

@@ -1,6 +1,7 @@
 """Bounds the memory that one app's calls hold in bodies that cannot be streamed."""
 
-from tollhouse.proxy.core.exchange import BodyStream, Refusal, Request, retry_after
+from tollhouse.proxy.core.errors import Refusal, retry_after
+from tollhouse.proxy.core.exchange import BodyStream, Request
 from tollhouse.wire.sizes import KIB, MIB
 
 MAX_HELD_BYTES = 128 * MIB

@@ -3,39 +3,19 @@
 import asyncio
 import ipaddress
 import time
-from typing import Protocol
 
 import msgspec
 
 from tollhouse.attestation import binding
 from tollhouse.attestation.encoding import b64u, from_b64u
-from tollhouse.proxy.core.exchange import (
-    JSON,
-    NO_STORE,
-    Peer,
-    Refusal,
-    Reply,
-    Request,
-    method_not_allowed,
-    send_json,
-)
-from tollhouse.proxy.evidence.quotes import Quoted
-from tollhouse.wire.headers import Headers
+from tollhouse.proxy.core.errors import Refusal, method_not_allowed
+from tollhouse.proxy.core.exchange import Peer, Reply, Request, send_json
+from tollhouse.proxy.core.hub import QuoteSource
+from tollhouse.proxy.core.messages import Quoted
+from tollhouse.wire.headers import JSON, NO_STORE, Headers
 
 BODY_BYTES = 64 * 1024
 MODES = ("challenge", "deterministic", "batched")
-
-
-class QuoteSource(Protocol):
-    """The hub's `Quotes`, or a worker's link to it."""
-
-    async def challenge(self, report_data: bytes, client: str) -> Quoted: ...
-
-    async def batched(self, value: bytes, client: str) -> Quoted: ...
-
-    async def deterministic(self, spki_hash: bytes, client: str) -> Quoted: ...
-
-    async def collateral(self) -> bytes: ...
 
 
 class AttestRefusal(Refusal):

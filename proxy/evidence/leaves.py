@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from cryptography import x509
@@ -11,20 +11,12 @@ from OpenSSL import SSL
 
 from tollhouse.attestation.authority import Authority
 from tollhouse.attestation.certificates import new_key, pem
-from tollhouse.attestation.encoding import sha256, spki
 from tollhouse.attestation.leaf import Platform, Workload, issue_leaf
+from tollhouse.proxy.core.leaf import IssuedLeaf, Leaf
 from tollhouse.wire.tls import new_context
 
 PLATFORM = ""  # stands for the platform leaf among host names
 _RENEW_AT = 0.9  # of a key's life, so that no caller meets an expired leaf
-
-
-@dataclass(frozen=True, slots=True)
-class IssuedLeaf:
-    secret: int
-    chain_pem: bytes
-    profile: str
-    workload: Workload | None
 
 
 @dataclass(slots=True)
@@ -76,15 +68,9 @@ class LeafIssuer:
         return leaves
 
 
-class Leaf:
+class TlsLeaf(Leaf):
     def __init__(self, issued: IssuedLeaf, choose: Callable[[SSL.Connection], None]) -> None:
-        self.issued = issued
-        self.key = ec.derive_private_key(issued.secret, ec.SECP256R1())
-        self.spki_hash = sha256(spki(self.key.public_key()))
-        self.profile = issued.profile
-        self.workload = issued.workload
-        self.superseded = False  # whether new connections get another leaf
-
+        super().__init__(issued)
         certificate, *issuers = x509.load_pem_x509_certificates(issued.chain_pem)
         self.context = new_context()
         self.context.use_certificate(certificate)
@@ -95,34 +81,32 @@ class Leaf:
         self.context.set_tlsext_servername_callback(choose)
         self.context.set_app_data(self)
 
-    def describes(self, workload: Workload) -> bool:
-        """Whether a caller who verified this leaf knows the code and prices that it will meet."""
-        mine = self.workload
-        if mine is None or mine is workload:
-            return mine is workload
-        return replace(mine, extensions=()) == replace(workload, extensions=())
-
 
 def _choose_protocol(_connection: SSL.Connection, offered: list[bytes]) -> bytes:
-    return b"http/1.1" if b"http/1.1" in offered else SSL.NO_OVERLAPPING_PROTOCOLS  # type: ignore[return-value]
+    for protocol in (b"http/1.1", b"http/1.0"):
+        if protocol in offered:
+            return protocol
+    if b"privasys-ratls/1" in offered:  # only a hint to gateways, from a caller who speaks HTTP/1.1
+        return SSL.NO_OVERLAPPING_PROTOCOLS  # type: ignore[return-value]
+    # RFC 7301, section 3.2. Raising is how pyOpenSSL is made to send the alert.
+    raise SSL.Error("no application protocol")
 
 
 class Leaves:
     """A worker's current leaves, chosen by SNI. An unknown or absent name gets the platform's."""
 
     def __init__(self) -> None:
-        self.by_host: dict[str, Leaf] = {}
+        self.by_host: dict[str, TlsLeaf] = {}
 
     def replace(self, issued: dict[str, IssuedLeaf]) -> None:
-        previous, self.by_host = self.by_host, {}
+        """If it raises, nothing has changed."""
+        previous, current = self.by_host, {}
         for host, each in issued.items():
-            if (leaf := previous.get(host)) and leaf.issued == each:
-                del previous[host]
-            else:
-                leaf = Leaf(each, self._choose)
-            self.by_host[host] = leaf
-        for leaf in previous.values():
-            leaf.superseded = True
+            leaf = previous.get(host)
+            current[host] = leaf if leaf and leaf.issued == each else TlsLeaf(each, self._choose)
+        self.by_host = current
+        for host, leaf in previous.items():
+            leaf.superseded = current.get(host) is not leaf
 
     def accept(self, sock: socket.socket) -> SSL.Connection:
         connection = SSL.Connection(self.by_host[PLATFORM].context, sock)

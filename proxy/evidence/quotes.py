@@ -7,7 +7,7 @@ that, batches and single challenges take turns, and within each kind clients tak
 import asyncio
 import time
 from collections import deque
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
@@ -15,8 +15,9 @@ from typing import TypeVar
 from tollhouse.attestation import binding
 from tollhouse.attestation.errors import ProviderError
 from tollhouse.attestation.providers import Provider
-from tollhouse.proxy.core.exchange import Refusal, retry_after
+from tollhouse.proxy.core.errors import Refusal, retry_after
 from tollhouse.proxy.core.logs import log, log_bug
+from tollhouse.proxy.core.messages import Quoted
 
 DEADLINE_SECONDS = 8.0  # the stock SDKs give up after 10 and do not retry
 BACKLOG_SECONDS = 6.0  # a challenge that would wait longer is refused at once
@@ -28,14 +29,6 @@ MOST_DETERMINISTIC = 1024
 COLLATERAL_SECONDS = 60
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, slots=True)
-class Quoted:
-    tee: str
-    quote: bytes
-    time: str
-    proof: Sequence[bytes] | None = None  # of inclusion in a batch
 
 
 @dataclass(slots=True)

@@ -6,45 +6,22 @@ to a key.
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from sqlite3 import Connection
 
 from tollhouse.proxy.config.settings import Limits
+from tollhouse.proxy.core.messages import KeyEnding, KeyHolder
 from tollhouse.proxy.fees.database import read_state
-from tollhouse.proxy.fees.ring import Fee
 
 _ROW_BYTES = 150  # what a row and its indexes take beside the content
 _EXPIRED_AT_ONCE = 5_000
 _ROWS_AT_ONCE = 64
 
 
-@dataclass(frozen=True, slots=True)
-class Holder:
-    """The call that has a key."""
-
-    call_id: str
-    request: bytes | None  # its fingerprint, unless its body was never read to the end
-    answer: bytes | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class KeyEnding:
-    """How a keyed call ended."""
-
-    key: bytes
-    call_id: str
-    freed: bool = False
-    late_request: bytes | None = None  # the fingerprint, if the claim could not give it
-    answer: bytes | None = None
-    # The caller has not had the answer, so this is charged only if the answer can be kept.
-    fee_if_kept: Fee | None = None
-
-
 class TooManyKeys:
     """No key is evicted early, or its call could be charged twice."""
 
 
-Claim = tuple[bytes, Holder]
+Claim = tuple[bytes, KeyHolder]
 Content = tuple[bytes, bytes]  # a name, and what is kept under it
 
 
@@ -63,7 +40,7 @@ def _insert(connection: Connection, table: str, rows: Sequence[tuple[object, ...
 
 def claim(
     connection: Connection, claims: Sequence[Claim], limits: Limits
-) -> list[Holder | TooManyKeys | None]:
+) -> list[KeyHolder | TooManyKeys | None]:
     """For each, None if the claimant now has the key."""
     room = max(0, limits.stored_keys - read_state(connection, "keys"))
     expires = time.time() + limits.stored_answer_seconds
@@ -77,38 +54,41 @@ def claim(
     ]
 
 
-def find(connection: Connection, key: bytes) -> Holder | None:
+def find(connection: Connection, key: bytes) -> KeyHolder | None:
     row = connection.execute("SELECT call_id, request FROM keys WHERE id = ?", (key,)).fetchone()
-    return Holder(row[0], row[1], fetch(connection, answer_id(row[0]))) if row else None
+    return KeyHolder(row[0], row[1], fetch(connection, answer_id(row[0]))) if row else None
 
 
 def answer_id(call_id: str) -> bytes:
     return b"answer " + call_id.encode()
 
 
-def end(connection: Connection, endings: Sequence[KeyEnding], limits: Limits) -> list[Fee]:
-    """Returns the fees that are earned because their answers could be kept."""
-    earned, delivered = [], []
+def end(connection: Connection, endings: Sequence[KeyEnding], limits: Limits) -> None:
     for ending in endings:
-        held = (ending.key, ending.call_id)
-        if ending.freed:
-            connection.execute("DELETE FROM keys WHERE id = ? AND call_id = ?", held)
-        elif ending.late_request:
-            query = "UPDATE keys SET request = ? WHERE id = ? AND call_id = ?"
-            connection.execute(query, (ending.late_request, *held))
-        if ending.answer is None:
-            continue
-        content = answer_id(ending.call_id), ending.answer
-        if ending.fee_if_kept is None:
-            delivered.append(content)
-            continue
-        # The key must last as long as the answer, or no retry could collect it.
-        query = "UPDATE keys SET expires = ? WHERE id = ? AND call_id = ?"
-        extended = connection.execute(query, (time.time() + limits.stored_answer_seconds, *held))
-        if extended.rowcount and _keep_all(connection, [content], limits, owed=True):
-            earned.append(ending.fee_if_kept)
-    keep(connection, delivered, limits)
-    return earned
+        _end_claim(connection, ending)
+    answers = [(answer_id(each.call_id), each.answer) for each in endings if each.answer]
+    keep(connection, answers, limits)
+
+
+def _end_claim(connection: Connection, ending: KeyEnding) -> None:
+    held = (ending.key, ending.call_id)
+    if ending.freed:
+        connection.execute("DELETE FROM keys WHERE id = ? AND call_id = ?", held)
+    elif ending.late_request:
+        query = "UPDATE keys SET request = ? WHERE id = ? AND call_id = ?"
+        connection.execute(query, (ending.late_request, *held))
+
+
+def keep_owed(connection: Connection, ending: KeyEnding, limits: Limits) -> bool:
+    _end_claim(connection, ending)
+    # The key must last as long as the answer, or no retry could collect it.
+    extended = connection.execute(
+        "UPDATE keys SET expires = ? WHERE id = ? AND call_id = ?",
+        (time.time() + limits.stored_answer_seconds, ending.key, ending.call_id),
+    )
+    if not extended.rowcount or ending.answer is None:
+        return False
+    return _keep_all(connection, [(answer_id(ending.call_id), ending.answer)], limits, owed=True)
 
 
 def keep(connection: Connection, contents: Sequence[Content], limits: Limits) -> None:

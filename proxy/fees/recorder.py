@@ -3,9 +3,9 @@
 import asyncio
 from collections import defaultdict
 
-from tollhouse.proxy.fees.keys import KeyEnding
-from tollhouse.proxy.fees.ring import Fee, FeeBatch
-from tollhouse.proxy.fees.store import Batch, FeeStore, billing_backlog
+from tollhouse.proxy.core.errors import billing_backlog
+from tollhouse.proxy.core.hub import FeeRing
+from tollhouse.proxy.core.messages import Fee, FeeBatch, KeyEnding, Records
 
 # A fee is handed in at once unless another just was. A sync for every call would cost more than
 # the call, and a crash may lose the last 100 ms.
@@ -13,21 +13,21 @@ _REST_SECONDS = 0.02
 
 
 class FeeRecorder:
-    def __init__(self, worker: int, store: FeeStore) -> None:
+    def __init__(self, worker: int, ring: FeeRing) -> None:
         self._worker = worker
-        self._store = store
+        self._ring = ring
         self._loop = asyncio.get_running_loop()
         self._free: defaultdict[str, int] = defaultdict(int)
         self._writable = True
         self._fees: defaultdict[str, list[Fee]] = defaultdict(list)
-        self._batch = Batch()
+        self._records = Records()
         self._scheduled: asyncio.Handle | None = None
         self._rest_until = 0.0
 
     async def reserve(self, app: str) -> None:
         """Takes a slot, which `record` uses or `release` gives back."""
         while self._writable and not self._free[app]:
-            if not await self._store.lend(self._worker, app) and not self._free[app]:
+            if not await self._ring.lend(self._worker, app) and not self._free[app]:
                 raise billing_backlog()
         if not self._writable:
             raise billing_backlog()
@@ -42,11 +42,11 @@ class FeeRecorder:
             self._schedule()
 
     def end_key(self, ending: KeyEnding) -> None:
-        self._batch.endings.append(ending)
+        self._records.endings.append(ending)
         self._schedule()
 
     def keep_receipt(self, name: bytes, receipt: bytes) -> None:
-        self._batch.receipts.append((name, receipt))
+        self._records.receipts.append((name, receipt))
         self._schedule()
 
     def _schedule(self) -> None:
@@ -59,12 +59,12 @@ class FeeRecorder:
         self._scheduled.cancel()
         self._scheduled = None
         self._rest_until = self._loop.time() + _REST_SECONDS
-        batch, self._batch = self._batch, Batch()
-        batch.takings = [FeeBatch.of(fees) for fees in self._fees.values()]
+        records, self._records = self._records, Records()
+        records.fees = [FeeBatch.of(fees) for fees in self._fees.values()]
         self._fees.clear()
-        self._store.submit(self._worker, batch)
+        self._ring.submit(self._worker, records)
 
-    # Called by the store.
+    # Called by the hub.
 
     def grant(self, app: str, slots: int) -> None:
         self._free[app] += slots
@@ -72,8 +72,8 @@ class FeeRecorder:
     def set_writable(self, writable: bool) -> None:
         self._writable = writable
 
-    async def hand_in(self, return_slots_of: str | None = None) -> None:
+    async def hand_in(self, return_slots_of: str | None) -> None:
         await asyncio.sleep(0)  # a call whose last bytes have just left records on its next turn
         self._submit()
         if return_slots_of and (slots := self._free.pop(return_slots_of, 0)):
-            self._store.take_back(self._worker, return_slots_of, slots)
+            self._ring.take_back(self._worker, return_slots_of, slots)

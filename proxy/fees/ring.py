@@ -5,40 +5,11 @@ from dataclasses import dataclass
 from datetime import datetime
 from sqlite3 import Connection
 
-import msgspec
-
+from tollhouse.proxy.core.messages import FeeBatch
 from tollhouse.proxy.fees.database import read_state
 
 # Dropping more in one transaction would hold up new fees for too long.
 _DROPPED_AT_ONCE = 10_000
-
-
-class Fee(msgspec.Struct, gc=False):
-    """An event of the feed, less the `seq` that storing it gives."""
-
-    app: str
-    function: str
-    call_id: str
-    caller_sub: str
-    credits: int
-    time: datetime
-    image_digest: str
-    issuer: str
-
-
-@dataclass(frozen=True, slots=True)
-class FeeBatch:
-    """Some fees of one app, already in JSON, so that the hub's work does not grow with each."""
-
-    app: str
-    count: int
-    credits: int
-    events: str
-
-    @staticmethod
-    def of(fees: list[Fee]) -> "FeeBatch":
-        credits = sum([fee.credits for fee in fees])
-        return FeeBatch(fees[0].app, len(fees), credits, msgspec.json.encode(fees).decode())
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,12 +19,12 @@ class Ack:
     call_id: str | None
 
 
-def append(connection: Connection, takings: FeeBatch) -> None:
+def append(connection: Connection, batch: FeeBatch) -> None:
     connection.execute(
         "INSERT INTO fees (app, event) SELECT ?, value FROM json_each(?)",
-        (takings.app, takings.events),
+        (batch.app, batch.events),
     )
-    _count(connection, takings.app, takings.count)
+    _count(connection, batch.app, batch.count)
 
 
 def _count(connection: Connection, app: str, change: int) -> None:

@@ -4,51 +4,22 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from sqlite3 import Connection
-from typing import Protocol
 
 from tollhouse.proxy.config.settings import Limits
-from tollhouse.proxy.core.exchange import Refusal, retry_after
+from tollhouse.proxy.core.errors import Refusal, billing_backlog, retry_after
+from tollhouse.proxy.core.link import PeerGone
 from tollhouse.proxy.core.logs import log
+from tollhouse.proxy.core.messages import KeyEnding, KeyHolder, Records
+from tollhouse.proxy.core.worker import Borrower
 from tollhouse.proxy.fees import keys, ring, spent_ids
 from tollhouse.proxy.fees.database import Database, Result, StoreError, Work, write_state
 
 _LARGEST_LOAN = 512
 _RETRY_SECONDS = 0.5
 _EXPIRE_EVERY_SECONDS = 30
-
-
-def billing_backlog() -> Refusal:
-    return Refusal(503, "billing_backlog", "billing backlog: retry shortly", retry_after(30))
-
-
-@dataclass(slots=True)
-class Batch:
-    """What a worker hands in. It is stored whole or not at all."""
-
-    takings: list[ring.FeeBatch] = field(default_factory=list)
-    endings: list[keys.KeyEnding] = field(default_factory=list)
-    receipts: list[tuple[bytes, bytes]] = field(default_factory=list)
-    ids: spent_ids.Rows = field(default_factory=list)  # added by the hub
-
-    def slots(self) -> Counter[str]:
-        slots = Counter(ending.fee_if_kept.app for ending in self.endings if ending.fee_if_kept)
-        for takings in self.takings:
-            slots[takings.app] += takings.count
-        return slots
-
-
-class Borrower(Protocol):
-    """A worker's till."""
-
-    def grant(self, app: str, slots: int) -> None: ...
-
-    def set_writable(self, writable: bool) -> None: ...
-
-    async def hand_in(self, return_slots_of: str | None = None) -> None: ...
 
 
 class FeeStore:
@@ -61,7 +32,7 @@ class FeeStore:
         self._limits = limits
         self._stored: Counter[str] = Counter()
         self._unstored: Counter[str] = Counter()
-        self._failed: list[Batch] = []
+        self._failed: list[Records] = []
         self._ids = spent_ids.SpentIds()
         self._borrowers: dict[int, Borrower] = {}
         self._lent: dict[int, Counter[str]] = {}
@@ -99,7 +70,6 @@ class FeeStore:
         self._lent.pop(worker, None)
 
     async def lend(self, worker: int, app: str) -> bool:
-        """Grants the worker some of the app's free slots, if there are any."""
         if self._room(app) <= 0 and any(lent[app] for lent in self._lent.values()):
             await self.collect(return_slots_of=app)
         room = self._room(app)
@@ -122,35 +92,40 @@ class FeeStore:
 
     async def collect(self, return_slots_of: str | None = None) -> None:
         """Has every worker hand in what it holds, so that the next read sees it."""
-        asked = [borrower.hand_in(return_slots_of) for borrower in self._borrowers.values()]
-        await asyncio.gather(*asked, return_exceptions=True)
 
-    def submit(self, worker: int, batch: Batch) -> None:
-        slots = batch.slots()
+        async def ask(borrower: Borrower) -> None:
+            with contextlib.suppress(PeerGone):
+                await borrower.hand_in(return_slots_of)
+
+        await asyncio.gather(*map(ask, self._borrowers.values()))
+
+    def submit(self, worker: int, records: Records) -> None:
+        slots = records.slots()
         for app, count in slots.items():
             self.take_back(worker, app, count)
         self._unstored += slots
-        batch.ids = self._ids.take_unstored()
-        self._store([batch])
+        records.spent_ids = self._ids.take_unstored()
+        self._store([records])
 
     def _store_ids(self) -> None:
         """Those that no fee has followed."""
         if ids := self._ids.take_unstored():
-            self._store([Batch(ids=ids)])
+            self._store([Records(spent_ids=ids)])
 
-    def _store(self, batches: list[Batch]) -> asyncio.Future[list[ring.FeeBatch]]:
-        def work(connection: Connection) -> list[ring.FeeBatch]:
-            return [each for batch in batches for each in _write(connection, batch, self._limits)]
+    def _store(self, handed_in: list[Records]) -> asyncio.Future[None]:
+        def work(connection: Connection) -> None:
+            for records in handed_in:
+                _write(connection, records, self._limits)
 
-        def done(written: asyncio.Future[list[ring.FeeBatch]]) -> None:
+        def done(written: asyncio.Future[None]) -> None:
             if error := written.exception():
-                self._failed += batches
+                self._failed += handed_in
                 self._set_writable(False, error)
                 return
-            for batch in batches:
-                self._unstored -= batch.slots()
-            for takings in written.result():
-                self.credits_charged[takings.app] += takings.credits
+            for records in handed_in:
+                self._unstored -= records.slots()
+                for batch in records.fees:
+                    self.credits_charged[batch.app] += batch.credits
 
         written = self._change_ring(work)
         written.add_done_callback(done)
@@ -217,10 +192,9 @@ class FeeStore:
 
     # What workers and the management API ask for.
 
-    async def claim_key(self, key: bytes, claimant: keys.Holder) -> keys.Holder | None:
-        """The call that already has the key, or None once the claimant's hold on it is synced."""
+    async def claim_key(self, key: bytes, claimant: KeyHolder) -> KeyHolder | None:
         holder = await self._or_refuse(self._claim(key, claimant))
-        if isinstance(holder, keys.Holder) and holder.answer is None:
+        if isinstance(holder, KeyHolder) and holder.answer is None:
             await self.collect()  # it may have ended a moment ago
             holder = await self._or_refuse(self._claim(key, claimant))
         if isinstance(holder, keys.TooManyKeys):
@@ -229,27 +203,31 @@ class FeeStore:
         return holder
 
     def _claim(
-        self, key: bytes, claimant: keys.Holder
-    ) -> asyncio.Future[keys.Holder | keys.TooManyKeys | None]:
+        self, key: bytes, claimant: KeyHolder
+    ) -> asyncio.Future[KeyHolder | keys.TooManyKeys | None]:
         return self._database.write_together(self._claim_all, (key, claimant))
 
-    async def find_key(self, key: bytes) -> keys.Holder | None:
+    async def find_key(self, key: bytes) -> KeyHolder | None:
         holder = await self.read(partial(keys.find, key=key))
         if holder and holder.answer is None:
             await self.collect()
             return await self.read(partial(keys.find, key=key))
         return holder
 
+    async def keep_owed(self, ending: KeyEnding) -> bool:
+        try:
+            return await self.write(partial(keys.keep_owed, ending=ending, limits=self._limits))
+        except Refusal:
+            return False
+
     async def fetch_kept(self, name: bytes) -> bytes | None:
         await self.collect()
         return await self.read(lambda connection: keys.fetch(connection, name))
 
     async def first_use(self, name: bytes, expires: float) -> bool:
-        """True once for each name, until the Unix time `expires`, also across restarts."""
         return await self.write(lambda connection: keys.first_use(connection, name, expires))
 
     async def spend_id(self, name: bytes, expires: float) -> bool:
-        """As `first_use`, for what guards a fee: it waits for no disk."""
         return self._ids.spend(name, expires)
 
     async def pull(self, ack: ring.Ack | None, after: int, limit: int) -> bytes:
@@ -261,11 +239,9 @@ class FeeStore:
         return await self.read(lambda connection: ring.page(connection, after, limit))
 
 
-def _write(connection: Connection, batch: Batch, limits: Limits) -> list[ring.FeeBatch]:
-    spent_ids.store(connection, batch.ids)
-    earned = list(batch.takings)
-    earned += [ring.FeeBatch.of([fee]) for fee in keys.end(connection, batch.endings, limits)]
-    keys.keep(connection, batch.receipts, limits)
-    for takings in earned:
-        ring.append(connection, takings)
-    return earned
+def _write(connection: Connection, records: Records, limits: Limits) -> None:
+    spent_ids.store(connection, records.spent_ids)
+    keys.end(connection, records.endings, limits)
+    keys.keep(connection, records.receipts, limits)
+    for batch in records.fees:
+        ring.append(connection, batch)

@@ -1,65 +1,35 @@
 """Sends each request where its Host and path say: to an app, to our own routes, or to the hub."""
 
-import asyncio
 from functools import partial
-from typing import TYPE_CHECKING
-from urllib.parse import parse_qsl
 
 from tollhouse.manifest.routes import RESERVED, BadPath, route_key
 from tollhouse.proxy.auth.callers import authenticate
-from tollhouse.proxy.auth.tokens import Claims, Tokens, bearer
-from tollhouse.proxy.backends.wasm.backend import WasmBackend
+from tollhouse.proxy.auth.tokens import Tokens
 from tollhouse.proxy.call.calls import Calls, bad_path
 from tollhouse.proxy.call.receipts import serve_receipt
 from tollhouse.proxy.config.file import Config
-from tollhouse.proxy.core.apps import App
-from tollhouse.proxy.core.exchange import (
-    JSON,
-    NO_STORE,
-    Backend,
-    Refusal,
-    Reply,
-    Request,
-    method_not_allowed,
-    refuse,
-    send_json,
-)
+from tollhouse.proxy.core.errors import Refusal, method_not_allowed
+from tollhouse.proxy.core.exchange import Reply, Request, refuse
+from tollhouse.proxy.core.hub import Services
 from tollhouse.proxy.core.metrics import Tally
 from tollhouse.proxy.evidence import attest
-from tollhouse.proxy.management.api import BILLING, INVALID_TOKEN, MANAGER, ManagementCall
+from tollhouse.proxy.front.management import Management
+from tollhouse.proxy.front.site import Site
 from tollhouse.proxy.protocols import cors
 from tollhouse.proxy.protocols.clear_leg import is_clear_leg, serve_clear
 from tollhouse.proxy.protocols.mcp.server import McpServer
 from tollhouse.proxy.protocols.mcp.wasm_routes import is_tools_route
 from tollhouse.proxy.protocols.sealed.door import SealedDoor, is_sealed
+from tollhouse.wire.headers import JSON, NO_STORE
 from tollhouse.wire.mcp import PATH as MCP
-
-if TYPE_CHECKING:
-    from tollhouse.proxy.run.hub import Services
 
 _RECEIPTS = RESERVED + "receipts/"
 _EVIDENCE = {RESERVED + "attest": attest.attest, RESERVED + "collateral": attest.collateral}
 
 
-class Site:
-    """One running instance of an app, as this worker reaches it."""
-
-    __slots__ = ("app", "backend", "calls_in_flight", "mcp")
-
-    def __init__(self, app: App, backend: Backend) -> None:
-        self.app = app
-        self.backend = backend
-        self.calls_in_flight = 0
-        self.mcp: McpServer | None = None  # made on first use
-
-    async def until_idle(self) -> None:
-        while self.calls_in_flight:
-            await asyncio.sleep(0.01)
-
-
 class Front:
     def __init__(
-        self, config: Config, services: "Services", calls: Calls, tokens: Tokens, tally: Tally
+        self, config: Config, services: Services, calls: Calls, tokens: Tokens, tally: Tally
     ) -> None:
         self.sites: dict[bytes, Site] = {}  # by host name; replaced whole
         self._config = config
@@ -69,16 +39,17 @@ class Front:
         self._tokens = tokens
         self._tally = tally
         self._sealed = SealedDoor(services, tokens, config.limits)
+        self._management = Management(services.management, tokens, config.limits)
 
     async def handle(self, request: Request, reply: Reply) -> None:
-        peer, fields = request.peer, request.fields
+        record, fields = request.context.record, request.fields
         site = None
         try:
             origin = fields.get(b"origin")
             allowed = origin is not None and not self._origins.isdisjoint((origin, b"*"))
             if request.target.startswith(RESERVED) and (serve := _EVIDENCE.get(request.path)):
                 # On any leaf, and whatever the Host: some clients send an address here.
-                peer.record.route = request.path
+                record.route = request.path
                 if origin and allowed:
                     reply = cors.CorsReply(reply, origin)
                 await serve(request, reply, self._services.quotes)
@@ -86,10 +57,10 @@ class Front:
 
             site = self._site_of(request)
             if site is None:
-                await self._manage(request, reply)
+                await self._management.serve(request, reply)
                 return
             site.calls_in_flight += 1
-            peer.record.route, peer.record.app = "app", site.app.name
+            record.route, record.app = "app", site.app.name
             if origin and allowed:
                 reply = cors.CorsReply(reply, origin)
                 if method := cors.preflight_method(request):
@@ -104,7 +75,7 @@ class Front:
             else:
                 await self.serve_app(site, request, reply)
         except Refusal as refusal:
-            await refuse(request, reply, refusal)
+            await refuse(request.context, reply, refusal)
         finally:
             if site:
                 site.calls_in_flight -= 1
@@ -129,20 +100,22 @@ class Front:
         except BadPath as error:
             raise bad_path(error) from None
         if key == MCP:
-            await self._mcp_of(site).serve(site, request, reply)
+            await self._mcp_of(site).serve(site.app, site.backend, request, reply)
         elif key.startswith(RESERVED):
             await self._serve_reserved(site, key, request, reply)
-        elif isinstance(site.backend, WasmBackend) and is_tools_route(key):
-            await self._mcp_of(site).wasm_routes.serve(site, site.backend.rpc, key, request, reply)
-        elif isinstance(site.backend, WasmBackend):
+        elif site.rpc and is_tools_route(key):
+            await self._mcp_of(site).wasm_routes.serve(
+                site.app, site.backend, site.rpc, key, request, reply
+            )
+        elif site.rpc:
             gate = partial(self._calls.serve, site.app, site.backend, key, request, reply)
-            await site.backend.rpc.serve(key, request, reply, gate)
+            await site.rpc.serve(key, request, reply, gate)
         else:
             await self._calls.serve(site.app, site.backend, key, request, reply)
 
     def _mcp_of(self, site: Site) -> McpServer:
         if site.mcp is None:
-            store = self._services.store
+            store = self._services.keys
             site.mcp = McpServer(site.app, self._config, self._calls, self._tokens, store)
         return site.mcp
 
@@ -153,33 +126,6 @@ class Front:
             raise method_not_allowed("GET", "HEAD")
         if key.startswith(_RECEIPTS):
             caller, _ = await authenticate(request, site.app, self._tokens)
-            await serve_receipt(key[len(_RECEIPTS) :], caller.payer, self._services.store, reply)
+            await serve_receipt(key[len(_RECEIPTS) :], caller.payer, self._services.keys, reply)
         else:
             await reply.send(200, [JSON, NO_STORE], site.app.served_manifest)
-
-    async def _manage(self, request: Request, reply: Reply) -> None:
-        path, _, query = request.target.partition("?")
-        if path == "/healthz" and request.method in ("GET", "HEAD"):
-            request.peer.record.route = "GET /healthz"
-            await send_json(reply, {"status": "ok"})
-            return
-        claims, why_anonymous = await self._operator(request)
-        # Only those who may change something get to make us hold a body.
-        may_write = claims is not None and not claims.roles.isdisjoint((MANAGER, BILLING))
-        body = await request.read(self._config.limits.management_body_bytes) if may_write else b""
-        parameters = dict(parse_qsl(query, keep_blank_values=True))
-        call = ManagementCall(request.method, path, parameters, body, claims, {}, why_anonymous)
-        request.peer.record.route, answer = await self._services.hub.manage(call)
-        if isinstance(answer, Refusal):
-            raise answer
-        headers = [(b"Content-Type", answer.content_type.encode()), NO_STORE, *answer.headers]
-        await reply.send(answer.status, headers, answer.body)
-
-    async def _operator(self, request: Request) -> tuple[Claims | None, str]:
-        authorization = request.fields.get(b"authorization")
-        if not authorization:
-            return None, "missing Authorization header"
-        if not (sent := bearer(authorization)):
-            return None, "expected Bearer token"
-        token = await self._tokens.verify(sent)
-        return token.claims if token and token.platform else None, INVALID_TOKEN

@@ -95,7 +95,7 @@ class Listener:
         for connection in list(self.connections):
             connection.close_after_reply()
             if not connection.busy:
-                connection.wire.close()
+                connection.transport.close()
         await self._until_closed(seconds, only_busy=True)
         await self._until_closed(_LINGER_AT_EXIT_SECONDS)
         for connection in list(self.connections):

@@ -1,102 +1,74 @@
-"""Writes responses, in place of aiohttp's writer."""
+"""Writes one response."""
 
 from http import HTTPStatus
-from typing import TYPE_CHECKING
 
-from aiohttp import StreamReader
-from aiohttp.http import HttpVersion10, RawRequestMessage
-from aiohttp.web_protocol import _ErrInfo
-
-from tollhouse.proxy.core.exchange import CallerGone, Refusal
-from tollhouse.proxy.http.body import Upload
+from tollhouse.proxy.http.parser import Incoming
+from tollhouse.proxy.http.stream import CallerStream, Upload
 from tollhouse.wire.headers import Headers, render
 from tollhouse.wire.sizes import KIB
 from tollhouse.wire.tls import RECORD_BYTES
-
-if TYPE_CHECKING:
-    from tollhouse.proxy.http.connection import Connection
 
 _WORTH_DISCARDING_BYTES = 256 * KIB  # an unwanted body up to this size costs less than a handshake
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 
 
 class HttpReply:
-    """Writes a response with the headers given, plus only those that frame it."""
+    """Writes the headers given, plus only those that frame the response."""
 
-    __slots__ = (
-        "_came_chunked",
-        "_chunked",
-        "_connection",
-        "_payload",
-        "asked_to_close",
-        "http10",
-        "method",
-        "started",
-        "upload",
-    )
+    __slots__ = ("_chunked", "_incoming", "_stream", "started", "upload")
 
-    def __init__(
-        self, connection: "Connection", message: RawRequestMessage | _ErrInfo, payload: StreamReader
-    ) -> None:
+    def __init__(self, stream: CallerStream, incoming: Incoming) -> None:
         self.started = False
         self.upload: Upload | None = None
-        self._connection = connection
-        self._payload = payload
+        self._stream = stream
+        self._incoming = incoming
         self._chunked = False
-        if isinstance(message, _ErrInfo):
-            self.method, self.http10, self._came_chunked = "OTHER", False, False
-            self.asked_to_close = False
-        else:
-            self._came_chunked = message.chunked
-            self.method, self.http10 = message.method, message.version is HttpVersion10
-            self.asked_to_close = message.should_close
-            if message.should_close or self.http10:
-                connection.closing = True
 
     async def send(
         self, status: int, headers: Headers, body: bytes, more: bool = False, reason: bytes = b""
     ) -> None:
-        connection = self._connection
+        stream, incoming = self._stream, self._incoming
+        record = incoming.context.record
         lines = render(headers)
         if status == 101:
             lines += b"Connection: Upgrade\r\nUpgrade: websocket\r\n"
-        elif self.method == "HEAD" or status in (204, 304):
+        elif record.method == "HEAD" or status == 204 or status == 304:
             body = b""
-        elif b"\ncontent-length:" not in b"\n" + lines.lower():
+        elif (b"\n" + lines).lower().find(b"\ncontent-length:") < 0:
             if not more:
                 lines += b"Content-Length: %d\r\n" % len(body)
-            elif self.http10:
-                connection.ends_with_close = True
+            elif incoming.http10:
+                stream.ends_with_close = True
             else:
                 self._chunked = True
                 lines += b"Transfer-Encoding: chunked\r\n"
         if self.upload:
             self._decide_on_unread_body(self.upload)
-        if self._came_chunked and connection.may_have_had_trailers():
-            connection.closing = True
-        if connection.closing and status != 101:
-            lines += b"Connection: close\r\n"
+        if stream.closing or incoming.last:
+            stream.closing = True
+            if status != 101:
+                lines += b"Connection: close\r\n"
 
         # A long body follows apart, so that we know exactly when the head has left.
         rest = b""
         if self._chunked or len(body) > RECORD_BYTES:
             body, rest = b"", body
         phrase = reason or _PHRASES.get(status, b"")
-        wire = connection.wire
-        wire.notice_hang_up()
-        wire.write(b"HTTP/1.1 %d %b\r\n%b\r\n%b" % (status, phrase, lines, body))
-        if wire.blocked_since is not None or wire.is_closing():
-            await connection.drain()
+        transport = stream.transport
+        transport.notice_hang_up()
+        transport.write(b"HTTP/1.1 %d %b\r\n%b\r\n%b" % (status, phrase, lines, body))
+        if transport.blocked_since is not None or transport.is_closing():
+            await stream.drain()
         self.started = True
-        connection.record.status = status
+        record.status = status
         if rest:
             await self.write(rest, more)
 
     def _decide_on_unread_body(self, upload: Upload) -> None:
-        if not self._payload.is_eof():
+        if not self._incoming.complete:
             small = upload.length is not None and upload.length <= _WORTH_DISCARDING_BYTES
             if upload.awaits_continue or not small:
-                self._connection.closing = True
+                self._stream.closing = True
         upload.awaits_continue = False
 
     async def write(self, piece: bytes, more: bool) -> None:
@@ -104,19 +76,8 @@ class HttpReply:
             piece = b"%x\r\n%b\r\n" % (len(piece), piece) if piece else b""
             if not more:
                 piece += b"0\r\n\r\n"
-        self._connection.wire.write(piece)
-        await self._connection.drain()
+        self._stream.transport.write(piece)
+        await self._stream.drain()
 
     def abort(self) -> None:
-        self._connection.closing = True
-        self._connection.cut()
-
-    async def fail(self) -> None:
-        self._connection.closing = True
-        try:
-            if self.started:
-                self.abort()
-            else:
-                await self.send(*Refusal(500, "internal_error", "internal error").render())
-        except CallerGone:
-            pass
+        self._stream.cut()

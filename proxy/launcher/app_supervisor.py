@@ -6,6 +6,7 @@ one task at a time replaces `serving`: a load cancels the keeper before it swaps
 """
 
 import asyncio
+import copy
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -152,8 +153,13 @@ class AppSupervisor:
                 raise LoadError(f'container "{self.name}" is not loaded')
             if serving and not reason:
                 await serving.pause(False)
-            self._record().frozen = reason
-            await self._around.publish()
+            record = self._record()
+            before, record.frozen = record.frozen, reason
+            try:
+                await self._around.publish()
+            except LoadError:
+                record.frozen = before
+                raise
             await self._around.store.save()
             if serving and reason:
                 await asyncio.gather(self._drain(serving), cancel(self._retiring))
@@ -268,14 +274,22 @@ class AppSupervisor:
         async with self._freezing:
             new.on_trial = requested is not None and new.health != "healthy"
             await new.pause(self.frozen is not None)
+            store, old = self._around.store, self.serving
+            stored = copy.copy(store.records.get(self.name))
+            before = old, self.wanted, self.revival
             if requested:
                 record = Record(new.load, entry=self._entry, frozen=self.frozen, run=new.run)
-                await self._around.store.replace(self.name, record)
-            old, self.serving, self.wanted, self.revival = self.serving, new, new.load, None
+                await store.replace(self.name, record)
+            self.serving, self.wanted, self.revival = new, new.load, None
+            self._record().run = new.run
+            try:
+                await self._around.publish()
+            except LoadError:
+                self.serving, self.wanted, self.revival = before
+                await store.replace(self.name, stored)
+                raise
             if self.requested is requested:
                 self.requested = None
-            self._record().run = new.run
-            await self._around.publish()
         log("app_loaded", app=self.name, image=new.package.reference)
         if old:
             self._retiring.start(self._retire(old))

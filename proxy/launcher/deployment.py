@@ -14,7 +14,8 @@ from tollhouse.proxy.config.file import Config
 from tollhouse.proxy.config.loads import HealthCheck, Load, LoadError
 from tollhouse.proxy.config.settings import Limits
 from tollhouse.proxy.core.apps import App
-from tollhouse.proxy.core.exchange import Answer, AppFault, Backend, Request
+from tollhouse.proxy.core.errors import AppFault
+from tollhouse.proxy.core.exchange import Answer, Backend, Request
 from tollhouse.proxy.core.logs import log
 from tollhouse.proxy.launcher.load_store import Run, fingerprint
 from tollhouse.proxy.launcher.runtimes.base import Instance, Launch, Package, Runtime

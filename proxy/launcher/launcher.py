@@ -6,13 +6,12 @@ from pathlib import Path
 
 from tollhouse.proxy.config.file import Config
 from tollhouse.proxy.config.loads import Load, LoadError
-from tollhouse.proxy.core.apps import App, Workers
+from tollhouse.proxy.core.apps import App
+from tollhouse.proxy.core.worker import Workers
 from tollhouse.proxy.launcher.app_supervisor import AppSupervisor, Surroundings
 from tollhouse.proxy.launcher.load_store import LoadStore, fingerprint
 from tollhouse.proxy.launcher.runtimes.catalogue import Runtimes
 from tollhouse.proxy.launcher.uploads import Uploads
-from tollhouse.proxy.management.api import Route
-from tollhouse.proxy.management.containers import ContainerRoutes
 
 # How long the start waits for apps that were loaded through the API. After that they go on
 # loading behind a manager that serves, so a slow engine or registry holds up no other app.
@@ -24,9 +23,9 @@ class Launcher:
         self._config = config
         self._workers = workers
         self._entries = {load.name: fingerprint(load) for load in config.apps}
-        self._slots: dict[str, AppSupervisor] = {}
+        self.supervisors: dict[str, AppSupervisor] = {}
         self._around: Surroundings | None = None
-        self._uploads = Uploads(Path(config.state_dir), self._standing_loads)
+        self.uploads = Uploads(Path(config.state_dir), self._standing_loads)
         self._publishing = asyncio.Lock()
         self._published: tuple[App, ...] | None = None
 
@@ -42,15 +41,15 @@ class Launcher:
             for kind in list(store.runtimes):
                 await runtimes.open(kind)
             for load in loads:
-                self._slot(load.name).restore(load)
+                self.supervisor_of(load.name).restore(load)
             patience = asyncio.get_running_loop().time() + _RESTORE_SECONDS
             for load in loads:
                 if load in self._config.apps:
-                    await self._loaded(self._slots[load.name])
+                    await self._loaded(self.supervisors[load.name])
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(patience):
                     for load in loads:
-                        await self._slots[load.name].settled.wait()
+                        await self.supervisors[load.name].settled.wait()
             await self._publish()
         except BaseException:
             await self.stop()
@@ -59,54 +58,59 @@ class Launcher:
     async def stop(self) -> None:
         around, self._around = self._around, None
         if around:
-            await asyncio.gather(*(slot.shut_down() for slot in self._slots.values()))
+            await asyncio.gather(
+                *(supervisor.shut_down() for supervisor in self.supervisors.values())
+            )
             await around.runtimes.close()
 
     def status(self) -> list[dict[str, object]]:
-        return [entry for _, slot in sorted(self._slots.items()) if (entry := slot.status())]
+        return [
+            entry
+            for _, supervisor in sorted(self.supervisors.items())
+            if (entry := supervisor.status())
+        ]
 
     async def configured(self, name: str, instance: str) -> None:
-        slot = self._slots.get(name)
-        if slot and slot.serving and slot.serving.run.instance == instance:
-            slot.serving.run.configured = True
-            await slot.changed()
+        supervisor = self.supervisors.get(name)
+        if supervisor and supervisor.serving and supervisor.serving.run.instance == instance:
+            supervisor.serving.run.configured = True
+            await supervisor.changed()
 
-    def routes(self) -> list[Route]:
-        return ContainerRoutes(
-            self._config.auth.audience, self._slots, self._slot, self._uploads
-        ).routes()
-
-    def _slot(self, name: str) -> AppSupervisor:
+    def supervisor_of(self, name: str) -> AppSupervisor:
         if self._around is None:
             raise LoadError("the manager is starting or stopping")
-        if name not in self._slots:
-            self._slots[name] = AppSupervisor(name, self._entries.get(name), self._around)
-        return self._slots[name]
+        if name not in self.supervisors:
+            self.supervisors[name] = AppSupervisor(name, self._entries.get(name), self._around)
+        return self.supervisors[name]
 
     def _standing_loads(self) -> list[Load] | None:
-        slots = self._slots.values()
-        if self._published is None or any(slot.loading for slot in slots):
+        supervisors = self.supervisors.values()
+        if self._published is None or any(supervisor.loading for supervisor in supervisors):
             return None
-        return [slot.wanted for slot in slots if slot.wanted]
+        return [supervisor.wanted for supervisor in supervisors if supervisor.wanted]
 
-    async def _loaded(self, slot: AppSupervisor) -> None:
-        await slot.settled.wait()
-        if slot.first_error:
-            raise LoadError(f'app "{slot.name}": {slot.first_error}')
+    async def _loaded(self, supervisor: AppSupervisor) -> None:
+        await supervisor.settled.wait()
+        if supervisor.first_error:
+            raise LoadError(f'app "{supervisor.name}": {supervisor.first_error}')
 
     def _check_hostname(self, load: Load) -> None:
         if hostname := load.routed_hostname:
             # The app would get operators' requests, and the registry passwords in them.
             if hostname in self._config.tls.names:
                 raise LoadError(f'`hostname` "{hostname}" is the management API\'s, in `tls.names`')
-            for slot in self._slots.values():
-                if slot.name != load.name and hostname in slot.hostnames:
-                    raise LoadError(f'`hostname` "{hostname}" is in use by app "{slot.name}"')
+            for supervisor in self.supervisors.values():
+                if supervisor.name != load.name and hostname in supervisor.hostnames:
+                    raise LoadError(f'`hostname` "{hostname}" is in use by app "{supervisor.name}"')
 
     async def _publish(self) -> None:
         async with self._publishing:
-            slots = self._slots.values()
-            apps = tuple(slot.serving.app(slot.frozen) for slot in slots if slot.serving)
+            supervisors = self.supervisors.values()
+            apps = tuple(
+                supervisor.serving.app(supervisor.frozen)
+                for supervisor in supervisors
+                if supervisor.serving
+            )
             if self._around and apps != self._published:
                 await self._workers.publish(apps)
                 self._published = apps

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from tollhouse.proxy.config.loads import Load, LoadError
+from tollhouse.proxy.core.files import write_durably
 from tollhouse.proxy.core.logs import log
 
 VERSION = 1
@@ -133,18 +134,3 @@ class LoadStore:
             raise LoadError(
                 f"{self._path} is damaged ({error}); restore it, or move it away and load again"
             ) from error
-
-
-def write_durably(path: Path, content: bytes) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    draft = path.with_suffix(".new")
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)

@@ -2,26 +2,28 @@
 
 import asyncio
 import hmac
-import re
 from collections.abc import Awaitable, Callable
-from http import HTTPStatus
+from functools import partial
+from typing import cast
 
-import httptools
 import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from tollhouse.attestation.leaf import app_extension_oid
 from tollhouse.proxy.config.loads import LoadError
-from tollhouse.proxy.core.exchange import JSON, Refusal, body_too_large, method_not_allowed
+from tollhouse.proxy.core.errors import Refusal
+from tollhouse.proxy.core.web import json_response, read_body, refusals
 from tollhouse.proxy.launcher.load_store import Run
 from tollhouse.wire.sizes import KIB
 
 ACTIONS = ("config-complete", "attestation-extensions")
-_ROUTE = re.compile(rf"/api/v1/containers/([^/]+)/({'|'.join(ACTIONS)})".encode())
 
 # This runs in the hub, which every app depends on, so no one app may use up its resources.
 _CONNECTIONS = 16
 _REQUEST_BYTES = 64 * KIB
 _REQUEST_SECONDS = 10
+_HANDLER_LIMITS = {"max_headers": 32, "auto_decompress": False, "lingering_time": 0}
 _CHANGE_SECONDS = 0.1  # each one reissues a leaf, reaches every worker and is synced to disk
 # The leaf goes out in every handshake, and many clients refuse a chain of more than 64 KiB.
 _EXTENSIONS = 32
@@ -38,29 +40,6 @@ class _Extension(msgspec.Struct):
     value_b64: bytes
 
 
-class _Message:
-    """Collects one request from httptools."""
-
-    def __init__(self) -> None:
-        self.method = b""
-        self.target = b""
-        self.headers: dict[bytes, bytes] = {}
-        self.body = bytearray()
-        self.complete = False
-
-    def on_url(self, piece: bytes) -> None:
-        self.target += piece
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self.headers[name.lower()] = value
-
-    def on_body(self, piece: bytes) -> None:
-        self.body += piece
-
-    def on_message_complete(self) -> None:
-        self.complete = True
-
-
 class SelfRoutes:
     def __init__(
         self, name: str, run: Run, gated: bool, peer: str, changed: Callable[[], Awaitable[None]]
@@ -71,12 +50,23 @@ class SelfRoutes:
         self._peer = peer
         self._changed = changed
         self._server: asyncio.Server | None = None
-        self._connections = 0
         self._turn = asyncio.Lock()
 
     async def listen(self, host: str, port: int) -> str:
+        app = web.Application(
+            middlewares=[refusals("an app may call only " + " and ".join(ACTIONS)), self._from_app],
+            client_max_size=_REQUEST_BYTES,
+            handler_args=_HANDLER_LIMITS,
+        )
+        for action, handler in zip(ACTIONS, (self._configured, self._extend), strict=True):
+            app.router.add_post(f"/api/v1/containers/{{name}}/{action}", handler)
+        app.on_response_prepare.append(_close_after)
+        runner = web.AppRunner(app, access_log=None)
+        await runner.setup()
         try:
-            self._server = await asyncio.start_server(self._serve, host, port)
+            self._server = await asyncio.get_running_loop().create_server(
+                partial(_Admission, cast(web.Server, runner.server)), host, port
+            )
         except OSError as error:
             raise LoadError(
                 f"cannot listen for the app on {host}:{port} ({error.strerror}); the manager must "
@@ -88,78 +78,68 @@ class SelfRoutes:
         if self._server:
             self._server.close()
 
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._connections += 1
-        try:
-            if self._connections <= _CONNECTIONS:
-                writer.write(await self._respond(reader, writer))
-        except (OSError, EOFError):
-            pass
-        finally:
-            self._connections -= 1
-            writer.close()
+    @web.middleware
+    async def _from_app(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.remote != self._peer:
+            raise outside_refusal()
+        return await handler(request)
 
-    async def _respond(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> bytes:
-        try:
-            async with asyncio.timeout(_REQUEST_SECONDS):
-                message = await _read(reader)
-            if (writer.get_extra_info("peername") or ("",))[0] != self._peer:
-                raise outside_refusal()
-            body = msgspec.json.encode(await self._act(message)) + b"\n"
-            status, headers = 200, [JSON]
-        except Refusal as refusal:
-            status, refusal_headers, body = refusal.render()
-            headers = list(refusal_headers)
-        headers += [(b"Content-Length", b"%d" % len(body)), (b"Connection", b"close")]
-        head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n".encode()
-        return head + b"".join(b"%s: %s\r\n" % header for header in headers) + b"\r\n" + body
+    async def _configured(self, request: web.Request) -> web.Response:
+        await self._admit(request)
+        if not self._gated:
+            return await self._publish({"frozen": "false"})
+        self._run.configured = True
+        return await self._publish({})
 
-    async def _act(self, message: _Message) -> dict[str, str]:
-        route = _ROUTE.fullmatch(message.target.partition(b"?")[0])
-        if not route:
-            raise Refusal(404, "not_found", "an app may call only " + " and ".join(ACTIONS))
-        if message.method != b"POST":
-            raise method_not_allowed("POST")
-        scheme, _, token = message.headers.get(b"authorization", b"").partition(b" ")
-        if scheme.lower() != b"bearer":
+    async def _extend(self, request: web.Request) -> web.Response:
+        body = await self._admit(request)
+        self._run.extensions = _extended(self._run.extensions, body)
+        return await self._publish({})
+
+    async def _admit(self, request: web.Request) -> bytes:
+        """The body of a request that has this app's token."""
+        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+        if scheme.lower() != "bearer":
             raise Refusal(401, "token_required", "expected Bearer PRIVASYS_CONTAINER_TOKEN")
-        if not hmac.compare_digest(token.strip(), self._run.token.encode()):
+        if not hmac.compare_digest(
+            token.strip().encode(errors="replace"), self._run.token.encode()
+        ):
             raise Refusal(401, "token_invalid", "invalid container token")
-        if route[1] != self._name.encode():
+        if request.match_info["name"] != self._name:
             raise Refusal(403, "wrong_container", "container token does not match {name} in path")
-        answer = {"status": "ok"}
-        if route[2] == b"attestation-extensions":
-            self._run.extensions = _extended(self._run.extensions, message.body)
-        elif self._gated:
-            self._run.configured = True
-        else:
-            answer["frozen"] = "false"
+        return await read_body(request)
+
+    async def _publish(self, more: dict[str, str]) -> web.Response:
         async with self._turn:
             await asyncio.sleep(_CHANGE_SECONDS)
             await self._changed()
-        return answer
+        return json_response({"status": "ok", **more})
 
 
-async def _read(reader: asyncio.StreamReader) -> _Message:
-    message = _Message()
-    parser = httptools.HttpRequestParser(message)
-    size = 0
-    while not message.complete:
-        piece = await reader.read(_REQUEST_BYTES)
-        if not piece:
-            raise EOFError
-        size += len(piece)
-        if size > _REQUEST_BYTES:
-            raise body_too_large(_REQUEST_BYTES)
-        try:
-            parser.feed_data(piece)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            raise Refusal(400, "bad_request", "this is not a plain HTTP/1.1 request") from error
-    message.method = parser.get_method()
-    return message
+async def _close_after(_request: web.Request, response: web.StreamResponse) -> None:
+    response.force_close()
+    response.headers["Connection"] = "close"
 
 
-def _extended(extensions: dict[str, bytes], body: bytearray) -> dict[str, bytes]:
+class _Admission(asyncio.Protocol):
+    """Hands a connection to aiohttp, which by itself bounds neither their number nor their life."""
+
+    def __init__(self, server: web.Server) -> None:
+        self._server = server
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        if len(self._server.connections) >= _CONNECTIONS:
+            transport.close()
+            return
+        handler = self._server()
+        transport.set_protocol(handler)
+        handler.connection_made(transport)
+        asyncio.get_running_loop().call_later(
+            _REQUEST_SECONDS, cast(asyncio.Transport, transport).abort
+        )
+
+
+def _extended(extensions: dict[str, bytes], body: bytes) -> dict[str, bytes]:
     try:
         extension = msgspec.json.decode(body, type=_Extension)
         if not extension.value_b64 or len(extension.oid) > _OID_LENGTH:

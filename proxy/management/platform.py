@@ -7,20 +7,23 @@ from datetime import UTC, datetime
 from typing import Annotated
 
 import msgspec
+from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from tollhouse.attestation.authority import Authority, AuthorityError
 from tollhouse.attestation.leaf import attestation_servers_hash
 from tollhouse.proxy.config.settings import Text
-from tollhouse.proxy.core.exchange import Refusal
+from tollhouse.proxy.core.caller import Claims
+from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.logs import log
 from tollhouse.proxy.core.metrics import Readings, expose
+from tollhouse.proxy.core.web import json_response, read_body, read_json
+from tollhouse.proxy.core.worker import Workers
 from tollhouse.proxy.evidence.identity import Identity
 from tollhouse.proxy.fees import ring
 from tollhouse.proxy.fees.store import FeeStore
 from tollhouse.proxy.launcher.launcher import Launcher
-from tollhouse.proxy.management.api import ManagementCall, Response, Route, json_response, read_json
-from tollhouse.proxy.run.worker_group import WorkerGroup
+from tollhouse.proxy.management.api import requiring
 
 
 class _NewAuthority(msgspec.Struct):
@@ -40,42 +43,42 @@ class _Servers(msgspec.Struct):
 
 class PlatformRoutes:
     def __init__(
-        self, identity: Identity, launcher: Launcher, store: FeeStore, crew: WorkerGroup
+        self, identity: Identity, launcher: Launcher, store: FeeStore, workers: Workers
     ) -> None:
         self._identity = identity
         self._launcher = launcher
         self._store = store
-        self._crew = crew
+        self._workers = workers
         self._changing = asyncio.Lock()
 
-    def routes(self) -> list[Route]:
+    def routes(self) -> list[web.RouteDef]:
         servers = "/api/v1/attestation-servers"
         return [
-            Route("GET", "/readyz", "monitor", self._ready),
-            Route("GET", "/api/v1/status", "monitor", self._status),
-            Route("GET", "/metrics", "monitor", self._metrics),
-            Route("PUT", "/api/v1/tls", "manager", self._rotate, "TLS"),
-            Route("PUT", servers, "manager", self._set_servers, "attestation server"),
+            web.get("/readyz", requiring("monitor", self._ready), allow_head=False),
+            web.get("/api/v1/status", requiring("monitor", self._status), allow_head=False),
+            web.get("/metrics", requiring("monitor", self._metrics), allow_head=False),
+            web.put("/api/v1/tls", requiring("manager", self._rotate, "TLS")),
+            web.put(servers, requiring("manager", self._set_servers, "attestation server")),
         ]
 
-    async def _ready(self, _call: ManagementCall) -> Response:
+    async def _ready(self, request: web.Request, claims: Claims) -> web.Response:
         statuses = {entry["status"] for entry in self._launcher.status()}
         if not self._store.writable or not statuses <= {"running", "healthy"}:
             return json_response({"status": "not_ready"}, 503)
         return json_response({"status": "ready"} | ({} if statuses else {"containers": 0}))
 
-    async def _status(self, _call: ManagementCall) -> Response:
+    async def _status(self, request: web.Request, claims: Claims) -> web.Response:
         return json_response(self._launcher.status())
 
-    async def _metrics(self, _call: ManagementCall) -> Response:
-        store, crew = self._store, self._crew
+    async def _metrics(self, request: web.Request, claims: Claims) -> web.Response:
+        store = self._store
         await store.collect()
         oldest = None
         with contextlib.suppress(Refusal):
             oldest = await store.read(ring.oldest_time)
-        connections = await crew.each(crew.gather_tally)
+        tally, connections = await self._workers.count()
         readings = Readings(
-            crew.tally,
+            tally,
             self._launcher.status(),
             store.credits_charged,
             store.backlog,
@@ -84,10 +87,12 @@ class PlatformRoutes:
             sum(connections),
             len(connections),
         )
-        return Response(200, expose(readings), CONTENT_TYPE_PLAIN_0_0_4)
+        return web.Response(
+            body=expose(readings), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
+        )
 
-    async def _rotate(self, call: ManagementCall) -> Response:
-        sent = read_json(call.body, _NewAuthority)
+    async def _rotate(self, request: web.Request, claims: Claims) -> web.Response:
+        sent = read_json(await read_body(request), _NewAuthority)
         try:
             authority = Authority(sent.ca_cert.encode(), sent.ca_key.encode())
         except AuthorityError as error:
@@ -105,8 +110,8 @@ class PlatformRoutes:
             }
         )
 
-    async def _set_servers(self, call: ManagementCall) -> Response:
-        urls = tuple(server.url for server in read_json(call.body, _Servers).servers)
+    async def _set_servers(self, request: web.Request, claims: Claims) -> web.Response:
+        urls = tuple(server.url for server in read_json(await read_body(request), _Servers).servers)
         await self._change(lambda: self._identity.set_attestation_servers(urls))
         return json_response(
             {
@@ -122,4 +127,4 @@ class PlatformRoutes:
                 await asyncio.to_thread(change)
             except OSError as error:
                 raise Refusal(500, "not_saved", f"cannot save it: {error.strerror}") from None
-            await self._crew.reissue_leaves()
+            await self._workers.reissue_leaves()

@@ -1,21 +1,12 @@
 """Unsealed requests from a gateway that terminated TLS. Only declared surfaces serve them."""
 
 import ipaddress
-import time
-from collections import OrderedDict
-from typing import Protocol
 
 from tollhouse.manifest.surfaces import Surface
 from tollhouse.proxy.core.apps import App
-from tollhouse.proxy.core.exchange import (
-    Handler,
-    Refusal,
-    Reply,
-    ReplyFilter,
-    Request,
-    refuse,
-    retry_after,
-)
+from tollhouse.proxy.core.errors import Refusal, retry_after
+from tollhouse.proxy.core.exchange import Handler, Reply, ReplyFilter, Request, refuse
+from tollhouse.proxy.core.hub import RateLimiter
 from tollhouse.proxy.core.metrics import Tally
 from tollhouse.proxy.evidence.attest import client_of
 from tollhouse.proxy.protocols.cors import ALLOW_ORIGIN, preflight_headers, preflight_method
@@ -31,28 +22,6 @@ _CROSS_OUT = frozenset(
     b" x-tollhouse-refusal".split()
 )
 _CREDENTIALS = frozenset((b"authorization", b"cookie", b"x-app-auth"))
-_MOST_CLIENTS = 100_000
-
-
-class RateLimiter(Protocol):
-    async def allow(self, client: tuple[str, str], rps: float, burst: float) -> bool: ...
-
-
-class TokenBuckets:
-    """The hub's one limiter, so that the rate does not multiply with the workers."""
-
-    def __init__(self) -> None:
-        self._buckets: OrderedDict[tuple[str, str], tuple[float, float]] = OrderedDict()
-
-    async def allow(self, client: tuple[str, str], rps: float, burst: float) -> bool:
-        now = time.monotonic()
-        tokens, then = self._buckets.pop(client, (burst, now))
-        tokens = min(burst, tokens + (now - then) * rps)
-        allowed = tokens >= 1
-        self._buckets[client] = tokens - allowed, now
-        if len(self._buckets) > _MOST_CLIENTS:
-            self._buckets.popitem(last=False)
-        return allowed
 
 
 def is_clear_leg(request: Request) -> bool:
@@ -78,6 +47,7 @@ class _ClearReply(ReplyFilter):
 async def serve_clear(
     app: App, request: Request, reply: Reply, serve: Handler, limiter: RateLimiter, tally: Tally
 ) -> None:
+    request.context.sender = None
     surfaces, host = app.manifest.surfaces, app.hostname or ""
     if surfaces.cors_open and (method := preflight_method(request)):
         asked = surfaces.match(method.decode("latin-1"), request.path)
@@ -107,11 +77,11 @@ async def serve_clear(
         crossing = _CROSS_IN | surface.headers
         headers = [header for header in request.headers if header[0].lower() in crossing]
         await serve(
-            Request(request.method, request.target, headers, request.body, request.peer, "public"),
+            request.unwrapped(request.method, request.target, headers, request.body, "public"),
             reply,
         )
     except Refusal as refusal:
-        await refuse(request, reply, refusal)
+        await refuse(request.context, reply, refusal)
     finally:
         if surface.public and clear.status:
             tally.public[host, outcome or f"{clear.status // 100}xx"] += 1

@@ -11,15 +11,10 @@ from msgspec import Raw, Struct
 
 from tollhouse.manifest.routes import route_key
 from tollhouse.manifest.wit.rules import SCHEMA, rpc_path
-from tollhouse.proxy.core.exchange import (
-    JSON,
-    NO_STORE,
-    Refusal,
-    Reply,
-    Request,
-    method_not_allowed,
-)
+from tollhouse.proxy.core.errors import Refusal, method_not_allowed
+from tollhouse.proxy.core.exchange import Reply, Request
 from tollhouse.proxy.core.memory_budget import MemoryBudget, Share
+from tollhouse.wire.headers import JSON, NO_STORE
 from tollhouse.wire.sizes import KIB
 
 _LONGEST_FIELD = 32 * KIB

@@ -1,34 +1,19 @@
 """Who may call what, and at what price. Each step passes or raises a Refusal; none does I/O."""
 
 import re
-from dataclasses import dataclass, field
 from typing import Literal
 from urllib.parse import parse_qsl
 
-from tollhouse.manifest.model import Access, Route
-from tollhouse.proxy.auth.tokens import Claims
+from tollhouse.manifest.model import Access, Price, Route
 from tollhouse.proxy.core.apps import App
-from tollhouse.proxy.core.exchange import Refusal, Request, retry_after
+from tollhouse.proxy.core.caller import Caller, Claims
+from tollhouse.proxy.core.errors import Refusal, retry_after
+from tollhouse.proxy.core.exchange import Request
+from tollhouse.proxy.core.messages import BlockedPayers
+from tollhouse.wire.price import price_text
 
 _METHOD_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
 _ECHOED_CHARACTERS = 64
-
-
-@dataclass(slots=True)
-class Caller:
-    """What has been verified about whoever sent a request."""
-
-    platform: Claims | None = None  # of a platform token in Authorization
-    payer: str | None = None
-    asserted: str | None = None  # the subject of a tool token or a sealed session
-    via: str = ""
-
-
-@dataclass(frozen=True, slots=True)
-class BlockedPayers:
-    version: int = -1
-    payers: frozenset[str] = frozenset()
-    owners: dict[str, str] = field(default_factory=dict)  # by app; an owner's calls cost nothing
 
 
 def owner_role(
@@ -98,20 +83,30 @@ def _names_configure_method(app: App, request: Request) -> bool:
     )
 
 
-def price_text(credits: int) -> bytes:
-    return b"%d credits" % credits
+def approval_of(request: Request) -> str:
+    return request.fields.get(b"x-billing-approved", b"").strip().decode(errors="replace")
+
+
+def refuse_upgrade(request: Request) -> None:
+    if b"upgrade" in request.fields:
+        raise Refusal(400, "upgrade_refused", "a priced route cannot be upgraded")
 
 
 def consent(
-    app: App, credits: int, request: Request, caller: Caller, blocked: BlockedPayers
-) -> str:
-    """The payer, who has approved exactly this price."""
-    price = price_text(credits)
+    app: App,
+    listed: Price,
+    due: Price | None,
+    request: Request,
+    caller: Caller,
+    blocked: BlockedPayers,
+) -> Price:
+    """`due`, once the payer has approved exactly that. HEAD, with none due, gets the 402."""
+    price = price_text(listed.credits)
     payer = caller.payer
     if payer is None:
         raise _payment(
             "payer_required",
-            f"payment required: this call charges {credits} credits and must be attributable to a"
+            f"payment required: this call charges {price} and must be attributable to a"
             " caller — authenticate with a platform bearer token or a wallet sealed session",
             price,
         )
@@ -123,23 +118,20 @@ def consent(
             " — top up at https://privasys.id/account",
             [(b"X-Privasys-Payer-Refused", b"true")],
         )
-    approved = request.fields.get(b"x-billing-approved", b"").strip()
-    if approved == price and request.method != "HEAD":
-        return payer
-    retry = (
-        f"this call charges {credits} credits — retry with X-Billing-Approved: {credits} credits"
-    )
+    approved = approval_of(request)
+    if due and approved == price:
+        return due
+    retry = f"this call charges {price} — retry with X-Billing-Approved: {price}"
     if not approved or approved == price:
         raise _payment("approval_required", f"payment approval required: {retry}", price)
     message = f"payment approval mismatch: approved '{_echo(approved)}' but {retry}"
     raise _payment("approval_mismatch", message, price)
 
 
-def _payment(code: str, message: str, price: bytes) -> Refusal:
-    return Refusal(402, code, message, [(b"X-Billing-Price", price)])
+def _payment(code: str, message: str, price: str) -> Refusal:
+    return Refusal(402, code, message, [(b"X-Billing-Price", price.encode())])
 
 
-def _echo(approved: bytes) -> str:
+def _echo(approved: str) -> str:
     """Clients take the first `charges N credits` in the message for the price."""
-    text = approved[: 4 * _ECHOED_CHARACTERS].decode(errors="replace")[:_ECHOED_CHARACTERS]
-    return re.sub(r"(?i)(charges)\s", r"\1_", text)
+    return re.sub(r"(?i)(charges)\s", r"\1_", approved[:_ECHOED_CHARACTERS])

@@ -1,47 +1,65 @@
 """The one owner of all that workers share: fees, keys, quotes, leaves and the loaded apps."""
 
-import asyncio
-from dataclasses import dataclass
+import secrets
+import socket
+import sys
+import tempfile
+from functools import partial
 from pathlib import Path
+
+from aiohttp import web
 
 from tollhouse.attestation.providers import Provider
 from tollhouse.proxy.auth.signing_keys import KeySource
+from tollhouse.proxy.auth.tokens import Tokens
+from tollhouse.proxy.backends.http.pool import HttpTarget
 from tollhouse.proxy.config.file import Config
-from tollhouse.proxy.core.exchange import Refusal
+from tollhouse.proxy.core.hub import Services
 from tollhouse.proxy.core.tasks import Tasks, cancel, finish
 from tollhouse.proxy.evidence.identity import Identity
 from tollhouse.proxy.evidence.quotes import Quotes
 from tollhouse.proxy.fees.store import FeeStore
 from tollhouse.proxy.launcher.launcher import Launcher
-from tollhouse.proxy.management.api import ManagementCall, Response, Router
+from tollhouse.proxy.management.api import application
 from tollhouse.proxy.management.billing import BillingRoutes
+from tollhouse.proxy.management.containers import ContainerRoutes
 from tollhouse.proxy.management.platform import PlatformRoutes
-from tollhouse.proxy.protocols.clear_leg import TokenBuckets
+from tollhouse.proxy.protocols.rate_limiter import TokenBuckets
 from tollhouse.proxy.protocols.sealed.table import SessionTable
 from tollhouse.proxy.run.worker_group import WorkerGroup
 
 
-@dataclass(frozen=True, slots=True)
-class Services:
-    """What a worker may ask of the hub. In another process, each is a stand-in over the link."""
-
-    hub: "Hub"
-    store: FeeStore
-    quotes: Quotes
-    limiter: TokenBuckets
-    sessions: SessionTable
-
-
 class Hub:
     def __init__(self, config: Config, identity: Identity, provider: Provider) -> None:
-        store = FeeStore(Path(config.state_dir, "fees.db"), config.fees.capacity, config.limits)
-        sessions = SessionTable(config.limits)
-        self.services = Services(self, store, Quotes(provider), TokenBuckets(), sessions)
-        self.crew = WorkerGroup(config, identity)
-        self.launcher = Launcher(config, self.crew)
-        self._billing = BillingRoutes(store, self.crew)
-        platform = PlatformRoutes(identity, self.launcher, store, self.crew)
-        self._router = Router(self._billing.routes() + platform.routes() + self.launcher.routes())
+        limits = config.limits
+        self.store = store = FeeStore(
+            Path(config.state_dir, "fees.db"), config.fees.capacity, limits
+        )
+        self.workers = WorkerGroup(config, identity)
+        self.launcher = Launcher(config, self.workers)
+        self._quotes = Quotes(provider)
+        self._address = _private_address()
+        self.services = Services(
+            self,
+            store,
+            store,
+            self._quotes,
+            TokenBuckets(),
+            SessionTable(limits),
+            HttpTarget(self._address),
+        )
+        self._tokens = Tokens(
+            config.auth, limits.cached_tokens, partial(self.refresh_keys, "issuer")
+        )
+        self._billing = BillingRoutes(store, self.workers)
+        routes = (
+            *self._billing.routes(),
+            *PlatformRoutes(identity, self.launcher, store, self.workers).routes(),
+            *ContainerRoutes(config.auth.audience, self.launcher).routes(),
+        )
+        self._api = web.AppRunner(
+            application(routes, self._tokens, limits), access_log=None, shutdown_timeout=1
+        )
         self._upkeep = Tasks()
         sources = (
             ("issuer", config.auth.issuer, 300),
@@ -60,21 +78,25 @@ class Hub:
         }
 
     async def open(self) -> None:
-        await self.services.store.open()
+        await self.store.open()
         await self._billing.restore()
-        self._upkeep.start(self.crew.keep_leaves_fresh())
+        await self._api.setup()
+        await web.UnixSite(self._api, self._address, backlog=socket.SOMAXCONN).start()
+        self._upkeep.start(self.workers.keep_leaves_fresh())
         for source in self._key_sources.values():
             self._upkeep.start(source.keep_fresh())
 
     async def close(self) -> int:
         """Returns how many fees could not be stored."""
+        await self._api.cleanup()
         await cancel(list(self._upkeep))
-        self.services.quotes.close()
-        return await self.services.store.close()
+        self._quotes.close()
+        return await self.store.close()
 
     def _share_keys(self) -> None:
-        wallet = self._key_sources.get("wallet")
-        self.crew.set_keys(self._key_sources["issuer"].keys, wallet.keys if wallet else [])
+        issuer, wallet = self._key_sources["issuer"], self._key_sources.get("wallet")
+        self._tokens.replace_keys(issuer.keys)
+        self.workers.set_keys(issuer.keys, wallet.keys if wallet else [])
 
     async def refresh_keys(self, name: str) -> None:
         await self._key_sources[name].refresh()
@@ -82,6 +104,8 @@ class Hub:
     async def configured(self, name: str, instance: str) -> None:
         await finish(self.launcher.configured(name, instance))
 
-    async def manage(self, call: ManagementCall) -> tuple[str, Response | Refusal]:
-        # An operator who hangs up must not leave a change half made.
-        return await asyncio.shield(self._router.answer(call))
+
+def _private_address() -> str:
+    """Of the management API's Unix socket. Linux needs no file for it, so none is left behind."""
+    name = f"tollhouse-{secrets.token_hex(8)}"
+    return f"\0{name}" if sys.platform == "linux" else f"{tempfile.gettempdir()}/{name}"

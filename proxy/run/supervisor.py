@@ -17,14 +17,13 @@ from tollhouse.attestation.errors import ProviderError
 from tollhouse.attestation.providers import Provider, open_provider
 from tollhouse.proxy.config.file import Config, ConfigError, read_config
 from tollhouse.proxy.config.loads import LoadError
-from tollhouse.proxy.core.link import LinkError
 from tollhouse.proxy.core.logs import capture_library_logs, flush_log, log
 from tollhouse.proxy.core.tasks import cancel
 from tollhouse.proxy.evidence.identity import Identity
 from tollhouse.proxy.fees.database import StoreError
 from tollhouse.proxy.run.hub import Hub
 from tollhouse.proxy.run.memory import tune_memory
-from tollhouse.proxy.run.processes import WorkerProcesses
+from tollhouse.proxy.run.processes import WorkerError, WorkerProcesses
 from tollhouse.proxy.run.worker import Worker
 
 _BACKLOG = 4096
@@ -47,7 +46,7 @@ def serve(config_path: Path) -> None:
         provider = open_provider(config.tee, **msgspec.structs.asdict(config.attestation))
         with _own_state_dir(Path(config.state_dir)), _bind(config) as listener:
             uvloop.run(_run(config, Identity(config), provider, listener))
-    except (ConfigError, LinkError, LoadError, ProviderError, StoreError) as error:
+    except (ConfigError, WorkerError, LoadError, ProviderError, StoreError) as error:
         raise ServeError(f"{config_path}: {error}") from error
     finally:
         flush_log()
@@ -141,8 +140,8 @@ async def _start_workers(
         return processes
     worker = Worker(0, config, listener.dup(), hub.services)
     stack.push_async_callback(worker.stop)
-    hub.services.store.join(0, worker.till)
-    await hub.crew.join(0, worker)
+    hub.store.join(0, worker.recorder)
+    await hub.workers.join(0, worker, None)
     return worker
 
 

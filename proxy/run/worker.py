@@ -1,43 +1,33 @@
 """Serves traffic from the hub's latest snapshot, in the hub's process or in one of its own."""
 
 import asyncio
+import contextlib
 import ipaddress
 import socket
-from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
-from tollhouse.proxy.auth.signing_keys import Jwks
 from tollhouse.proxy.auth.tokens import KeySet, Tokens
 from tollhouse.proxy.call.calls import Calls
 from tollhouse.proxy.config.file import Config
-from tollhouse.proxy.core.apps import App
+from tollhouse.proxy.core.hub import Services
 from tollhouse.proxy.core.logs import RequestRecord, log_request
+from tollhouse.proxy.core.messages import BlockedPayers, Jwks, Snapshot
 from tollhouse.proxy.core.metrics import Tally
 from tollhouse.proxy.core.tasks import Tasks
-from tollhouse.proxy.evidence.leaves import IssuedLeaf, Leaves
+from tollhouse.proxy.evidence.leaves import Leaves
 from tollhouse.proxy.fees.recorder import FeeRecorder
-from tollhouse.proxy.front.router import Front, Site
+from tollhouse.proxy.front.router import Front
+from tollhouse.proxy.front.site import Site
 from tollhouse.proxy.http.connection import HttpServer
 from tollhouse.proxy.http.listener import Listener
-from tollhouse.proxy.rules.gate import BlockedPayers
-
-if TYPE_CHECKING:
-    from tollhouse.proxy.run.hub import Services
-
-
-@dataclass(frozen=True, slots=True)
-class Snapshot:
-    apps: tuple[App, ...]
-    leaves: dict[str, IssuedLeaf]
 
 
 class Worker:
     def __init__(
-        self, number: int, config: Config, sock: socket.socket, services: "Services"
+        self, number: int, config: Config, sock: socket.socket, services: Services
     ) -> None:
-        self.till = FeeRecorder(number, services.store)
-        hub = services.hub
+        self.recorder = FeeRecorder(number, services.fees)
+        hub = services.control
         self._config = config
         self._tally = Tally()
         self._leaves = Leaves()
@@ -45,14 +35,8 @@ class Worker:
             config.auth, config.limits.cached_tokens, partial(hub.refresh_keys, "issuer")
         )
         self._wallet_keys = KeySet(partial(hub.refresh_keys, "wallet"))
-        self._calls = Calls(
-            config,
-            self.till,
-            services.store,
-            self._tokens,
-            self._wallet_keys if config.auth.wallet_provider else None,
-            hub.configured,
-        )
+        wallet_keys = self._wallet_keys if config.auth.wallet_provider else None
+        self._calls = Calls(config, self.recorder, services, self._tokens, wallet_keys)
         self._front = Front(config, services, self._calls, self._tokens, self._tally)
         self._sites: dict[str, Site] = {}  # by instance, with those that are still draining
         self._current: set[str] = set()
@@ -69,13 +53,17 @@ class Worker:
 
     async def install(self, snapshot: Snapshot) -> None:
         async with self._installing:
-            for app in snapshot.apps:
-                if app.instance not in self._current:
-                    backend = await app.target.open(self._config.limits)
-                    self._sites[app.instance] = Site(app, backend)
-
-            # No await from here on: routes and leaves change together.
-            self._leaves.replace(snapshot.leaves)
+            with contextlib.ExitStack() as undo:
+                opened = {}
+                for app in snapshot.apps:
+                    if app.instance not in self._current:
+                        backend = await app.target.open(self._config.limits)
+                        undo.callback(backend.close)
+                        opened[app.instance] = Site(app, backend, self._config.limits)
+                # No await from here on: routes and leaves change together.
+                self._leaves.replace(snapshot.leaves)
+                undo.pop_all()
+            self._sites |= opened
             routes = {}
             for app in snapshot.apps:
                 site = self._sites[app.instance]
@@ -118,4 +106,4 @@ class Worker:
 
     async def stop(self) -> None:
         await self._listener.drain(self._config.limits.drain_seconds)
-        await self.till.hand_in()
+        await self.recorder.hand_in(None)

@@ -1,27 +1,32 @@
 """The workers, as the hub sees them: whatever it publishes reaches all before it returns."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from tollhouse.proxy.auth.signing_keys import Jwks
 from tollhouse.proxy.config.file import Config
+from tollhouse.proxy.config.loads import LoadError
 from tollhouse.proxy.core.apps import App
-from tollhouse.proxy.core.link import LinkError
+from tollhouse.proxy.core.link import PeerGone
+from tollhouse.proxy.core.logs import log_bug
+from tollhouse.proxy.core.messages import BlockedPayers, Jwks, Snapshot
 from tollhouse.proxy.core.metrics import Tally
+from tollhouse.proxy.core.tasks import finish
+from tollhouse.proxy.core.worker import WorkerControl
 from tollhouse.proxy.evidence.identity import Identity
 from tollhouse.proxy.evidence.leaves import LeafIssuer
-from tollhouse.proxy.rules.gate import BlockedPayers
-from tollhouse.proxy.run.worker import Snapshot, Worker
 
 Result = TypeVar("Result")
+Dismiss = Callable[[], Awaitable[None]]  # returns once that worker has ended
 
 
 class WorkerGroup:
     def __init__(self, config: Config, identity: Identity) -> None:
         self.blocked = BlockedPayers()
-        self.tally = Tally()
-        self.workers: dict[int, Worker] = {}
+        self._tally = Tally()
+        self._members: dict[int, tuple[WorkerControl, Dismiss | None]] = {}
+        self._changing = asyncio.Lock()
         self._config = config
         self._identity = identity
         listening = [host for host in config.address[:1] if host not in ("0.0.0.0", "::")]
@@ -35,51 +40,89 @@ class WorkerGroup:
         workloads = [app.workload for app in apps if app.hostname]
         return Snapshot(apps, self._issuer.issue(self._identity.authority, platform, workloads))
 
-    async def join(self, number: int, worker: Worker) -> None:
-        self.workers[number] = worker
-        worker.set_keys(*self._keys)
-        await worker.set_blocked(self.blocked)
-        await worker.install(self._snapshot)
+    async def join(self, number: int, worker: WorkerControl, dismiss: Dismiss | None) -> None:
+        """A worker that runs in the hub's own process cannot be dismissed."""
+        async with self._changing:
+            self._members[number] = worker, dismiss
+            worker.set_keys(*self._keys)
+            await worker.set_blocked(self.blocked)
+            await worker.install(self._snapshot)
 
-    async def each(self, ask: Callable[[Worker], Awaitable[Result]]) -> list[Result]:
+    def leave(self, number: int) -> None:
+        self._members.pop(number, None)
+
+    async def each(self, ask: Callable[[WorkerControl], Awaitable[Result]]) -> list[Result]:
         """The answers of those that live. One that dies is replaced from the current state."""
 
-        async def unless_dead(worker: Worker) -> list[Result]:
+        async def unless_dead(worker: WorkerControl) -> list[Result]:
             try:
                 return [await ask(worker)]
-            except LinkError:
+            except PeerGone:
                 return []
 
-        answers = await asyncio.gather(*map(unless_dead, self.workers.values()))
+        answers = await asyncio.gather(*(unless_dead(each) for each, _ in self._members.values()))
         return [answer for found in answers for answer in found]
 
+    async def _change_all(self, change: Callable[[WorkerControl], Awaitable[None]]) -> None:
+        """Those that fail are replaced. If all do, their replacements would too: LoadError."""
+
+        async def failure(worker: WorkerControl) -> WorkerControl | None:
+            try:
+                await change(worker)
+            except PeerGone:
+                raise
+            except Exception as error:
+                log_bug(error)
+                return worker
+            return None
+
+        failed = await self.each(failure)
+        if failed and None not in failed:
+            raise LoadError("no worker could take the change; the log says where it failed")
+        members = self._members.values()
+        await asyncio.gather(
+            *(dismiss() for each, dismiss in members if dismiss and each in failed)
+        )
+
     async def publish(self, apps: tuple[App, ...]) -> None:
-        self._snapshot = self._snapshot_of(apps)
-        await self.each(lambda worker: worker.install(self._snapshot))
+        await finish(self._install(apps))
 
     async def reissue_leaves(self) -> None:
-        await self.publish(self._snapshot.apps)
+        await finish(self._install(None))
+
+    async def _install(self, apps: tuple[App, ...] | None) -> None:
+        async with self._changing:
+            snapshot = self._snapshot_of(self._snapshot.apps if apps is None else apps)
+            await self._change_all(lambda worker: worker.install(snapshot))
+            self._snapshot = snapshot
 
     async def keep_leaves_fresh(self) -> None:
+        overdue = False
         while True:
             await asyncio.sleep(min(60, self._config.tls.leaf_seconds / 40))
-            if self._issuer.renewal_due():
-                await self.reissue_leaves()
+            if overdue := overdue or self._issuer.renewal_due():
+                with contextlib.suppress(LoadError):
+                    await self.reissue_leaves()
+                    overdue = False
 
     async def drain(self, instance: str, seconds: float) -> None:
         await self.each(lambda worker: worker.drain(instance, seconds))
 
     def set_keys(self, issuer: Jwks, wallet: Jwks) -> None:
         self._keys = issuer, wallet
-        for worker in self.workers.values():
+        for worker, _ in self._members.values():
             worker.set_keys(issuer, wallet)
 
     async def set_blocked(self, blocked: BlockedPayers) -> None:
-        self.blocked = blocked
-        await self.each(lambda worker: worker.set_blocked(self.blocked))
+        async with self._changing:
+            await self._change_all(lambda worker: worker.set_blocked(blocked))
+            self.blocked = blocked
 
-    async def gather_tally(self, worker: Worker) -> int:
+    async def count(self) -> tuple[Tally, list[int]]:
+        return self._tally, await self.each(self.gather_tally)
+
+    async def gather_tally(self, worker: WorkerControl) -> int:
         """Adds the worker's counts to ours, and returns its open connections."""
         tally, connections = await worker.take_tally()
-        tally.move_to(self.tally)
+        tally.move_to(self._tally)
         return connections

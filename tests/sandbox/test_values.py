@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
 from tests.support.components import ECHO, NOTHING, OUTCOME, component
+from tollhouse.manifest.model import Price
 from tollhouse.manifest.wit.types import INTEGER_RANGES, object_schema
+from tollhouse.proxy.backends.wasm.backend import stating_cost
 from tollhouse.sandbox.compiler import compile_component
 from tollhouse.sandbox.engine import new_engine
 from tollhouse.sandbox.messages import Compiled, Guest
@@ -59,8 +61,8 @@ class Guests:
         self.functions = {function["name"]: function for function in exports.functions}
 
     def send(self, name, body, credits=0):
-        status, answer = self.runner.answer(list(self.functions).index(name), credits, body)
-        return status, json.loads(answer)
+        status, answer = self.runner.answer(list(self.functions).index(name), body)
+        return status, json.loads(stating_cost(Price(credits), status, answer))
 
     def call(self, name, value, credits=0):
         return self.send(name, json.dumps({"v": value}).encode(), credits)

@@ -2,16 +2,15 @@
 
 from dataclasses import dataclass
 
+from tollhouse.manifest.model import Price
 from tollhouse.manifest.routes import decoded_path
 from tollhouse.manifest.wit.rules import SCHEMA, rpc_path
 from tollhouse.proxy.backends.wasm.pool import Pool
 from tollhouse.proxy.config.settings import Limits
-from tollhouse.proxy.core.exchange import JSON, NO_STORE, Answer, Backend, Request, WholeAnswer
-from tollhouse.proxy.protocols.wasm_rpc import Rpc
+from tollhouse.proxy.core.exchange import Answer, Backend, Request, WholeAnswer
+from tollhouse.proxy.rules.charge import cost_of_answer
 from tollhouse.sandbox.messages import Guest, failure
-from tollhouse.wire.headers import Headers
-
-_CALL_ID = b"\r\nX-Tollhouse-Call-Id:"
+from tollhouse.wire.headers import JSON, NO_STORE, Headers
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,8 +18,10 @@ class WasmTarget:
     app: str
     guest: Guest
     concurrency: int
-    credits: tuple[int, ...]  # of each function, to be stated in its answer; the gate charges
     schema: bytes
+
+    def body_limit(self, limits: Limits) -> int:
+        return min(limits.body_bytes, limits.wasm_body_bytes)
 
     async def open(self, limits: Limits) -> Backend:
         return WasmBackend(self, limits)
@@ -29,8 +30,7 @@ class WasmTarget:
 class WasmBackend:
     def __init__(self, target: WasmTarget, limits: Limits) -> None:
         self._target = target
-        self._body_limit = min(limits.body_bytes, limits.wasm_body_bytes)
-        self.rpc = Rpc(target.app, target.schema, self._body_limit)
+        self._body_limit = target.body_limit(limits)
         self._pool = Pool(target.app, target.guest, target.concurrency)
         # Only a tool's very endpoint runs its function, so it is the tool that the gate judged.
         self._numbers = {
@@ -46,11 +46,18 @@ class WasmBackend:
         if request.method != "POST":
             return _answer(405, failure("method_not_allowed", "use POST"), [(b"Allow", b"POST")])
         body = await request.read(self._body_limit)
-        credits = self._target.credits[number] if _CALL_ID in b"\r\n" + header_lines else 0
-        return _answer(*await self._pool.call(number, credits, body))
+        status, answer = await self._pool.call(number, body)
+        return _answer(status, stating_cost(request.context.price, status, answer))
 
     def close(self) -> None:
         self._pool.close()
+
+
+def stating_cost(price: Price | None, status: int, answer: bytes) -> bytes:
+    """RPC clients look for the charge in the body, which is a JSON object on one line."""
+    if credits := cost_of_answer(price, status):
+        return b'%b,"billing_charged":%d}\n' % (answer.removesuffix(b"}\n"), credits)
+    return answer
 
 
 def _answer(status: int, body: bytes, headers: Headers = ()) -> Answer:

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 from tollhouse.proxy.backends.wasm.process import Call, Outcome, Process
-from tollhouse.proxy.core.exchange import AppFault
+from tollhouse.proxy.core.errors import AppFault
 from tollhouse.sandbox.messages import Guest, failure
 from tollhouse.wire.sizes import KIB, MIB
 
@@ -33,11 +33,11 @@ class Pool:
         self._closed = False
         self._trimmer = self._loop.call_later(SPARE_SECONDS, self._trim)
 
-    async def call(self, function: int, credits: int, body: bytes) -> Outcome:
+    async def call(self, function: int, body: bytes) -> Outcome:
         """Raises AppFault. If cancelled, a call that has begun runs on and is thrown away."""
         if len(self._waiting) >= MAX_WAITING_CALLS or self._waiting_bytes >= MAX_WAITING_BYTES:
             return _BUSY
-        call = Call(function, credits, body, self._loop.create_future())
+        call = Call(function, body, self._loop.create_future())
         self._enqueue(call)
         self._dispatch()
         try:

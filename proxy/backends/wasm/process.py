@@ -18,7 +18,7 @@ from typing import Any, Protocol
 
 import msgspec
 
-from tollhouse.proxy.core.exchange import AppFault
+from tollhouse.proxy.core.errors import AppFault
 from tollhouse.proxy.core.logs import log
 from tollhouse.sandbox.messages import ANSWER, CALL, NOT_BEGUN, Guest, child_command
 
@@ -34,7 +34,6 @@ GREEDY_NICENESS = 19
 @dataclass(eq=False, slots=True)
 class Call:
     function: int
-    credits: int
     body: bytes
     outcome: asyncio.Future[Outcome]
 
@@ -90,7 +89,7 @@ class Process(asyncio.SubprocessProtocol):
         begin_by = float("inf")  # the first always runs, however late the runner gets the CPU
         later = time.monotonic() + BATCH_SECONDS
         for call in calls:
-            parts += [CALL.pack(call.function, call.credits, begin_by, len(call.body)), call.body]
+            parts += [CALL.pack(call.function, begin_by, len(call.body)), call.body]
             begin_by = later
         self._calls.extend(calls)
         self._write(b"".join(parts))

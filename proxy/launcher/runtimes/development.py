@@ -4,7 +4,7 @@ import asyncio
 from pathlib import Path
 
 from tollhouse.manifest.oci import read_layout, split_reference
-from tollhouse.proxy.backends.upstream import HttpTarget
+from tollhouse.proxy.backends.http.pool import HttpTarget
 from tollhouse.proxy.config.loads import Load
 from tollhouse.proxy.config.settings import Limits
 from tollhouse.proxy.core.apps import Target

@@ -7,7 +7,7 @@ from docker import APIClient
 from docker.errors import NotFound
 from docker.types import LogConfig, Mount
 
-from tollhouse.proxy.backends.upstream import HttpTarget
+from tollhouse.proxy.backends.http.pool import HttpTarget
 from tollhouse.proxy.config.loads import Load, LoadError, Probe
 from tollhouse.proxy.config.settings import Containers
 from tollhouse.proxy.core.apps import Target

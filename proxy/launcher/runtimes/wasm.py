@@ -18,7 +18,7 @@ from tollhouse.proxy.backends.wasm.backend import WasmTarget
 from tollhouse.proxy.backends.wasm.pool import Pool
 from tollhouse.proxy.config.loads import Load, LoadError
 from tollhouse.proxy.core.apps import Target
-from tollhouse.proxy.core.exchange import AppFault
+from tollhouse.proxy.core.errors import AppFault
 from tollhouse.proxy.core.tasks import finish
 from tollhouse.proxy.launcher.runtimes.base import Launch, Package, Progress, Stream
 from tollhouse.sandbox.messages import MISSING_EXTRA, TRIAL, Compiled, Guest, child_command
@@ -79,8 +79,7 @@ class WasmRuntime:
             seconds=load.max_seconds or DEFAULT_SECONDS,
         )
         concurrency = load.max_concurrency or DEFAULT_CONCURRENCY
-        credits = tuple(t.price.credits if t.price else 0 for t in launch.package.manifest.tools)
-        component = Component(WasmTarget(load.name, guest, concurrency, credits, build.schema))
+        component = Component(WasmTarget(load.name, guest, concurrency, build.schema))
         try:
             await finish(asyncio.to_thread(_write, Path(guest.path), build.native))
             build.native.clear()
@@ -160,7 +159,7 @@ async def _try_out(name: str, guest: Guest) -> None:
     """An import that we lack, or too little memory, should fail the load and not every call."""
     pool = Pool(name, guest, 1)
     try:
-        status, body = await pool.call(TRIAL, 0, b"")
+        status, body = await pool.call(TRIAL, b"")
     except AppFault as fault:
         raise LoadError(f"the component cannot start: {fault}") from None
     finally:

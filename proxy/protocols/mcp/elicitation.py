@@ -16,7 +16,7 @@ from tollhouse.attestation.encoding import b64u, from_b64u
 from tollhouse.manifest.model import Tool
 from tollhouse.manifest.money import in_both_units
 from tollhouse.proxy.core.apps import App
-from tollhouse.proxy.evidence.leaves import Leaf
+from tollhouse.proxy.core.leaf import Leaf
 from tollhouse.wire.mcp import Message, Result
 
 LIFETIME_SECONDS = 300

@@ -8,20 +8,11 @@ kept for a retry that would be charged for it.
 import contextlib
 import re
 
-from tollhouse.proxy.core.exchange import (
-    JSON,
-    NO_STORE,
-    Answer,
-    Backend,
-    Refusal,
-    Reply,
-    ReplyFilter,
-    Request,
-    WholeAnswer,
-)
+from tollhouse.proxy.core.errors import Refusal
+from tollhouse.proxy.core.exchange import Answer, Backend, Reply, ReplyFilter, Request, WholeAnswer
 from tollhouse.proxy.core.memory_budget import Share
 from tollhouse.wire import mcp
-from tollhouse.wire.headers import Headers
+from tollhouse.wire.headers import JSON, NO_STORE, Headers
 from tollhouse.wire.mcp import Message, Result, failure
 from tollhouse.wire.sizes import KIB, MIB
 from tollhouse.wire.strict_json import read_json

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from msgspec import UNSET
 
@@ -15,26 +14,25 @@ from tollhouse.proxy.auth.tokens import Tokens
 from tollhouse.proxy.call.calls import Calls
 from tollhouse.proxy.config.file import Config
 from tollhouse.proxy.core.apps import App
-from tollhouse.proxy.core.exchange import JSON, NO_STORE, Refusal, Reply, Request
+from tollhouse.proxy.core.errors import Refusal
+from tollhouse.proxy.core.exchange import Backend, Reply, Request
+from tollhouse.proxy.core.hub import KeyStore
 from tollhouse.proxy.core.memory_budget import MemoryBudget, Share
-from tollhouse.proxy.fees.store import FeeStore
 from tollhouse.proxy.protocols.mcp import elicitation, transport
 from tollhouse.proxy.protocols.mcp.elicitation import Question
 from tollhouse.proxy.protocols.mcp.results import Gathering, ResultReply
 from tollhouse.proxy.protocols.mcp.wasm_routes import WasmRoutes
-from tollhouse.proxy.rules.gate import price_text
 from tollhouse.wire import mcp
+from tollhouse.wire.headers import JSON, NO_STORE
 from tollhouse.wire.mcp import Message, RpcError, failure
-
-if TYPE_CHECKING:
-    from tollhouse.proxy.front.router import Site
+from tollhouse.wire.price import credits_in, price_text
 
 _WANT_A_TOKEN = ("payer_required", "route_forbidden")
 
 
 class McpServer:
     def __init__(
-        self, app: App, config: Config, calls: Calls, tokens: Tokens, store: FeeStore
+        self, app: App, config: Config, calls: Calls, tokens: Tokens, store: KeyStore
     ) -> None:
         manifest = replace(app.manifest, configure=app.configure)
         self.catalogue = Catalogue(manifest, app.name, app.image_digest)
@@ -53,7 +51,7 @@ class McpServer:
     def wasm_routes(self) -> WasmRoutes:
         return WasmRoutes(self.catalogue, self._calls)
 
-    async def serve(self, site: "Site", request: Request, reply: Reply) -> None:
+    async def serve(self, app: App, backend: Backend, request: Request, reply: Reply) -> None:
         """Raises Refusal."""
         transport.admit(request, self._origins)
         message = None
@@ -66,18 +64,19 @@ class McpServer:
                 routing, inherited = transport.sort_headers(request)
                 transport.check_version(message, routing)
                 if message.method == "tools/call":
-                    await self._call(site, message, request, inherited, reply)
+                    await self._call(app, backend, message, request, inherited, reply)
                 else:
                     answer = message.answer(self.catalogue.answer(message))
                     await reply.send(200, [JSON, NO_STORE], answer)
             except RpcError as error:
-                request.peer.record.code = "bad_mcp_request"
+                request.context.record.code = "bad_mcp_request"
                 body = error.render(message.id if message else None)
                 await reply.send(error.status, [JSON, NO_STORE], body)
 
     async def _call(
         self,
-        site: "Site",
+        app: App,
+        backend: Backend,
         message: Message,
         request: Request,
         inherited: list[tuple[bytes, bytes]],
@@ -94,23 +93,22 @@ class McpServer:
                 (message.params.meta.approved or "").encode().strip(),
             }
             if elicitation.is_answer(message):
-                elicited = await self._elicited(site.app, tool, message, request)
+                elicited = await self._elicited(app, tool, message, request)
                 approvals = {elicited, *approvals} if elicited else set()
             # Two that differ make one that matches no price.
             approval = b", ".join(sorted(filter(None, approvals)))
 
             headers = transport.tool_headers(request, inherited, message, approval, bool(body))
-            call = Request(method, target, headers, body, request.peer, request.leg)
-            call.subject, call.subject_pays = request.subject, request.subject_pays
+            call = request.unwrapped(method, target, headers, body, request.leg)
             with Share(self._results) as share:
-                backend = Gathering(site.backend, share, self._result_limit)
-                result = ResultReply(reply, message, backend)
+                gathering = Gathering(backend, share, self._result_limit)
+                result = ResultReply(reply, message, gathering)
                 # Straight to the gate: a Wasm app's own door would find an approval in the body.
-                await self._calls.serve(site.app, backend, route_key(call.path), call, result)
+                await self._calls.serve(app, gathering, route_key(call.path), call, result)
         except Refusal as refusal:
             if reply.started:
                 raise
-            await self._refuse(site.app, tool, message, request, reply, refusal)
+            await self._refuse(app, tool, message, request, reply, refusal)
 
     async def _elicited(self, app: App, tool: Tool, message: Message, request: Request) -> bytes:
         caller, _ = await authenticate(request, app, self._tokens)
@@ -118,7 +116,7 @@ class McpServer:
             return b""
         question = Question(request.peer.leaf, app, caller.payer, tool, message)
         credits = await question.approved(self._store.first_use)
-        return price_text(credits) if credits else b""
+        return price_text(credits).encode() if credits else b""
 
     async def _refuse(
         self,
@@ -130,7 +128,7 @@ class McpServer:
         refusal: Refusal,
     ) -> None:
         """As a failed result, since clients lose the body of any status but 200."""
-        request.peer.record.code = refusal.code
+        request.context.record.code = refusal.code
         caller, _ = await authenticate(request, app, self._tokens)
         said = dict(refusal.headers)
         meta = {mcp.REFUSAL: refusal.code}
@@ -151,5 +149,5 @@ class McpServer:
         unapproved = refusal.code == "approval_required"
         if unapproved and price and caller.payer and elicitation.can_be_asked(message):
             question = Question(request.peer.leaf, app, caller.payer, tool, message)
-            result = question.ask(int(price.split()[0]))
+            result = question.ask(credits_in(price.decode()))
         await reply.send(200, headers, message.answer(result))

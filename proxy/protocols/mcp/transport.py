@@ -3,9 +3,10 @@
 import base64
 import functools
 
-from tollhouse.proxy.core.exchange import JSON, Refusal, Request, method_not_allowed
+from tollhouse.proxy.core.errors import Refusal, method_not_allowed
+from tollhouse.proxy.core.exchange import Request
 from tollhouse.wire import mcp
-from tollhouse.wire.headers import Headers, is_well_formed
+from tollhouse.wire.headers import JSON, Headers, is_well_formed
 from tollhouse.wire.mcp import Message, RpcError
 
 _HANDSHAKE_VERSIONS = frozenset(version.encode() for version in mcp.HANDSHAKE_VERSIONS)

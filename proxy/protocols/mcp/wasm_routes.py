@@ -1,7 +1,7 @@
 """The two plain routes by which Privasys's Wasm runtime offers tools. They are not JSON-RPC."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
@@ -10,19 +10,11 @@ from tollhouse.manifest.mcp_catalogue import Catalogue, object_schema
 from tollhouse.manifest.routes import decoded_path, route_key
 from tollhouse.manifest.served import tool_document
 from tollhouse.proxy.call.calls import Calls
-from tollhouse.proxy.core.exchange import (
-    Refusal,
-    Reply,
-    ReplyFilter,
-    Request,
-    method_not_allowed,
-    send_json,
-)
+from tollhouse.proxy.core.apps import App
+from tollhouse.proxy.core.errors import Refusal, method_not_allowed
+from tollhouse.proxy.core.exchange import Alias, Backend, Reply, ReplyFilter, Request, send_json
 from tollhouse.proxy.protocols.wasm_rpc import Rpc
 from tollhouse.wire.headers import Headers
-
-if TYPE_CHECKING:
-    from tollhouse.proxy.front.router import Site
 
 _TOOLS = "/api/v1/mcp/tools"
 
@@ -42,7 +34,9 @@ class WasmRoutes:
         ]
         self._listing = {"tools": Raw(msgspec.json.encode(listing))}
 
-    async def serve(self, site: "Site", rpc: Rpc, key: str, request: Request, reply: Reply) -> None:
+    async def serve(
+        self, app: App, backend: Backend, rpc: Rpc, key: str, request: Request, reply: Reply
+    ) -> None:
         """Raises Refusal."""
         if key == _TOOLS:
             if request.method not in ("GET", "HEAD"):
@@ -54,10 +48,11 @@ class WasmRoutes:
             raise Refusal(404, "not_found", f"no such tool; GET {_TOOLS} lists them")
         if request.method != "POST":
             raise method_not_allowed("POST")
+        request.context.alias = Alias(request.target, _BareValue)
         request.target, key = tool.endpoint, route_key(tool.endpoint)
         # The body is a model's arguments, so this keeps /rpc from looking there for an approval.
         request.fields.setdefault(b"x-billing-approved", b"")
-        gate = partial(self._calls.serve, site.app, site.backend, key, request, _BareValue(reply))
+        gate = partial(self._calls.serve, app, backend, key, request, reply)
         await rpc.serve(key, request, reply, gate)
 
 

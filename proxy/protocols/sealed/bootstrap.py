@@ -18,19 +18,12 @@ from tollhouse.attestation.sealed.voucher import (
     workload_digest,
 )
 from tollhouse.proxy.auth.tokens import KeySet, is_subject
-from tollhouse.proxy.core.exchange import (
-    JSON,
-    NO_STORE,
-    Refusal,
-    Reply,
-    Request,
-    method_not_allowed,
-    retry_after,
-    send_json,
-)
-from tollhouse.proxy.protocols.clear_leg import RateLimiter
+from tollhouse.proxy.core.errors import Refusal, method_not_allowed, retry_after
+from tollhouse.proxy.core.exchange import Reply, Request, send_json
+from tollhouse.proxy.core.hub import RateLimiter, Sessions
+from tollhouse.proxy.core.messages import Session
 from tollhouse.proxy.protocols.sealed.hosts import Host
-from tollhouse.proxy.protocols.sealed.table import Session, SessionTable
+from tollhouse.wire.headers import JSON, NO_STORE
 from tollhouse.wire.sizes import KIB
 
 _BODY_BYTES = 16 * KIB
@@ -61,7 +54,7 @@ async def serve_session_key(host: Host, request: Request, reply: Reply) -> None:
 
 class Bootstrap:
     def __init__(
-        self, table: SessionTable, issuer: KeySet, limiter: RateLimiter, idle_seconds: float
+        self, table: Sessions, issuer: KeySet, limiter: RateLimiter, idle_seconds: float
     ) -> None:
         self._table = table
         self._issuer = issuer

@@ -21,9 +21,10 @@ from tollhouse.manifest.routes import BadPath, route_key
 from tollhouse.proxy.backends.wasm.backend import WasmTarget
 from tollhouse.proxy.call.calls import bad_path
 from tollhouse.proxy.core.apps import App
-from tollhouse.proxy.core.exchange import JSON, Refusal, Request
+from tollhouse.proxy.core.errors import Refusal
+from tollhouse.proxy.core.exchange import Request
 from tollhouse.proxy.protocols.mcp.wasm_routes import is_tools_route
-from tollhouse.wire.headers import is_well_formed
+from tollhouse.wire.headers import JSON, is_well_formed
 from tollhouse.wire.mcp import PATH as MCP
 
 _HEAD = msgspec.json.Decoder(RequestHead)
@@ -93,13 +94,13 @@ def headers_of_head(head: RequestHead, most_fields: int) -> Fields:
     return fields
 
 
-def may_be_charged(app: App, target: str) -> bool:
+def may_be_charged(app: App, method: str, target: str) -> bool:
     """MCP's routes count, since they lead to any tool."""
     try:
         key = route_key(target.partition("?")[0])
         if key == MCP or (isinstance(app.target, WasmTarget) and is_tools_route(key)):
             return True
-        return app.manifest.route(key).priced is not None
+        return app.manifest.route(key).price_for(method) is not None
     except BadPath as error:
         raise bad_path(error) from None
 
@@ -116,4 +117,4 @@ def inner_request(outer: Request, app: App, target: str, headers: Fields, body: 
     )
     if body and b"content-type" not in dict(headers):
         headers.append(JSON)
-    return Request(outer.method, target, headers, body, outer.peer, "sealed")
+    return outer.unwrapped(outer.method, target, headers, body, "sealed")

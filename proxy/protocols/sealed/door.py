@@ -7,7 +7,6 @@ trust. From then on every answer is sealed.
 import time
 from collections import OrderedDict
 from functools import partial
-from typing import TYPE_CHECKING
 
 from tollhouse.attestation.encoding import from_b64u
 from tollhouse.attestation.sealed.channel import (
@@ -24,17 +23,17 @@ from tollhouse.attestation.sealed.session_key import SESSION_KEY_PATH
 from tollhouse.proxy.auth.tokens import Tokens, bearer
 from tollhouse.proxy.config.settings import Limits
 from tollhouse.proxy.core.apps import App
-from tollhouse.proxy.core.exchange import Handler, Refusal, Reply, Request, refuse
+from tollhouse.proxy.core.errors import Refusal
+from tollhouse.proxy.core.exchange import Handler, Reply, Request, refuse
+from tollhouse.proxy.core.hub import Services
 from tollhouse.proxy.core.memory_budget import Share
+from tollhouse.proxy.core.messages import Session
 from tollhouse.proxy.protocols.sealed import contents
 from tollhouse.proxy.protocols.sealed.bootstrap import Bootstrap, serve_session_key
 from tollhouse.proxy.protocols.sealed.hosts import Host, Hosts
 from tollhouse.proxy.protocols.sealed.repeats import once_by_content, once_by_id
 from tollhouse.proxy.protocols.sealed.reply import SealedReply
-from tollhouse.proxy.protocols.sealed.table import Session, unknown_session
-
-if TYPE_CHECKING:
-    from tollhouse.proxy.run.hub import Services
+from tollhouse.proxy.protocols.sealed.table import unknown_session
 
 _SEALED_TYPE = SINGLE_TYPE.encode()
 _SCHEME = SCHEME.lower().encode()
@@ -53,9 +52,9 @@ def is_sealed(request: Request) -> bool:
 
 
 class SealedDoor:
-    def __init__(self, services: "Services", tokens: Tokens, limits: Limits) -> None:
+    def __init__(self, services: Services, tokens: Tokens, limits: Limits) -> None:
         self._table = services.sessions
-        self._store = services.store
+        self._store = services.keys
         self._tokens = tokens
         self._limits = limits
         self._hosts = Hosts(self._table)
@@ -101,6 +100,7 @@ class SealedDoor:
         outer.body = envelope = b""  # or it would stay in memory for as long as the call runs
         await self._table.accept(session_id, counter)
 
+        outer.context.sender = session_id
         reply = SealedReply(outer_reply, channel, context)
         try:
             if (target := contents.without_marker(outer.target)) is None:
@@ -113,9 +113,7 @@ class SealedDoor:
                 request.subject, request.subject_pays = session.subject, host.trusts_gateway
             await serve_app(request, reply)
         except Refusal as refusal:
-            await refuse(outer, reply, refusal)
-        finally:
-            outer.peer.before_sale = None
+            await refuse(outer.context, reply, refusal)
 
     async def _borrow(self, session_id: str) -> tuple[Session, Channel]:
         session, counters = await self._table.borrow(session_id)
@@ -135,7 +133,7 @@ class SealedDoor:
         reply.request_id = head.id
         contents.check_expiry(head, time.time())
         headers = contents.headers_of_head(head, self._limits.head_fields)
-        outer.peer.before_sale = partial(once_by_id, self._store, head.id, head.exp)
+        outer.context.check_payer = partial(once_by_id, self._store, head.id, head.exp)
         return contents.inner_request(outer, app, target, headers, body)
 
     def _without_head(
@@ -143,14 +141,16 @@ class SealedDoor:
     ) -> Request:
         if host.trusts_gateway:
             headers = contents.outer_headers(outer)
-        elif not contents.may_be_charged(app, outer.target):
+        elif not contents.may_be_charged(app, outer.method, outer.target):
             headers = contents.outer_headers(outer)
-            outer.peer.before_sale = _never
+            outer.context.check_payer = _never
         else:
             # Only a Wasm app, which reads the token and the approval from the body, can be paid.
             headers = []
             call, idle = (outer.method, outer.target, body), self._limits.sealed_idle_seconds
-            outer.peer.before_sale = partial(once_by_content, self._store, session_id, call, idle)
+            outer.context.check_payer = partial(
+                once_by_content, self._store, session_id, call, idle
+            )
         return contents.inner_request(outer, app, outer.target, headers, body)
 
     async def _may_assert(self, subject: str, app: App, request: Request) -> bool:
@@ -158,7 +158,7 @@ class SealedDoor:
 
         So that no one pays for a call made in another's name, the sealed token must agree with it.
         """
-        if not contents.may_be_charged(app, request.target):
+        if not contents.may_be_charged(app, request.method, request.target):
             return True
         sent = bearer(request.fields.get(b"authorization", b""))
         token = await self._tokens.verify(sent) if sent else None

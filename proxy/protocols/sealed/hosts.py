@@ -10,8 +10,8 @@ from tollhouse.attestation.encoding import sha256
 from tollhouse.attestation.leaf import Workload
 from tollhouse.attestation.sealed.channel import point_of
 from tollhouse.proxy.core.apps import App
+from tollhouse.proxy.core.hub import Sessions
 from tollhouse.proxy.core.memory_budget import MemoryBudget
-from tollhouse.proxy.protocols.sealed.table import SessionTable
 
 
 class _Measured(msgspec.Struct):
@@ -29,7 +29,7 @@ class Host:
 
 
 class Hosts:
-    def __init__(self, table: SessionTable) -> None:
+    def __init__(self, table: Sessions) -> None:
         self._table = table
         self._by_app: dict[str, Host] = {}
         # A Host is made anew whenever any app changes, while its envelopes are still held.

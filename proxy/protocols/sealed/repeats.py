@@ -9,9 +9,9 @@ import hashlib
 import time
 
 from tollhouse.attestation.receipts import request_hasher
-from tollhouse.proxy.core.exchange import Refusal
+from tollhouse.proxy.core.errors import Refusal
+from tollhouse.proxy.core.hub import KeyStore
 from tollhouse.proxy.fees.spent_ids import NAME_BYTES
-from tollhouse.proxy.fees.store import FeeStore
 
 _SLACK_SECONDS = 60  # between the check of a head's `exp` and the check of its id
 
@@ -25,14 +25,14 @@ def _repeated(message: str) -> Refusal:
     return Refusal(409, "sealed_duplicate", message)
 
 
-async def once_by_id(store: FeeStore, request_id: str, exp: int, payer: str) -> None:
+async def once_by_id(store: KeyStore, request_id: str, exp: int, payer: str) -> None:
     name = _name(b"sealed id", request_id.encode(), payer.encode())
     if not await store.spend_id(name[:NAME_BYTES], exp + _SLACK_SECONDS):
         raise _repeated("a call with this id has already been received")
 
 
 async def once_by_content(
-    store: FeeStore,
+    store: KeyStore,
     session_id: str,
     call: tuple[str, str, bytes],
     idle_seconds: float,

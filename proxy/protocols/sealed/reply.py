@@ -16,8 +16,8 @@ from tollhouse.attestation.sealed.channel import (
     ResponseHead,
     with_head,
 )
-from tollhouse.proxy.core.exchange import NO_STORE, Reply, ReplyFilter
-from tollhouse.wire.headers import Headers, states_at_most
+from tollhouse.proxy.core.exchange import Reply, ReplyFilter
+from tollhouse.wire.headers import NO_STORE, Headers, states_at_most
 from tollhouse.wire.sizes import MIB
 
 _SINGLE = (b"Content-Type", SINGLE_TYPE.encode())

@@ -11,9 +11,10 @@ import time
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from tollhouse.attestation.sealed.channel import WINDOW, SessionKeys
+from tollhouse.attestation.sealed.channel import WINDOW
 from tollhouse.proxy.config.settings import Limits
-from tollhouse.proxy.core.exchange import Refusal
+from tollhouse.proxy.core.errors import Refusal
+from tollhouse.proxy.core.messages import Session
 
 _COUNTERS_LENT = 2**32  # so that not even a stream has to come back for more
 _MOST_COUNTERS = 2**53  # a browser may read a counter into a double
@@ -22,14 +23,6 @@ _WINDOW_MASK = (1 << WINDOW) - 1
 
 def unknown_session() -> Refusal:
     return Refusal(401, "unknown_session", "unknown or expired session", plain=True)
-
-
-@dataclass(frozen=True, slots=True)
-class Session:
-    keys: SessionKeys
-    terms: bytes  # names the host, image and prices that it was opened for
-    subject: str | None
-    not_after: float  # Unix time. A session does not outlive its voucher.
 
 
 @dataclass(slots=True)
@@ -72,7 +65,6 @@ class SessionTable:
         self._unused[session_id] = _Entry(session, now + self._idle_seconds)
 
     async def borrow(self, session_id: str) -> tuple[Session, range]:
-        """The session, and counters for its answers."""
         entry = self._live(session_id, time.monotonic())
         if entry.lent >= _MOST_COUNTERS:
             raise unknown_session()
@@ -80,7 +72,6 @@ class SessionTable:
         return entry.session, range(entry.lent - _COUNTERS_LENT, entry.lent)
 
     async def accept(self, session_id: str, counter: int) -> None:
-        """Admits the counter of a request that has been decrypted, once."""
         now = time.monotonic()
         entry = self._live(session_id, now)
         behind = entry.highest - counter

@@ -7,9 +7,10 @@ from datetime import UTC, datetime
 import pytest
 
 from tollhouse.proxy.config.settings import Limits
-from tollhouse.proxy.core.exchange import Refusal
+from tollhouse.proxy.core.errors import Refusal
+from tollhouse.proxy.core.messages import Fee
 from tollhouse.proxy.fees.recorder import FeeRecorder
-from tollhouse.proxy.fees.ring import Ack, Fee
+from tollhouse.proxy.fees.ring import Ack
 from tollhouse.proxy.fees.store import FeeStore
 
 CAPACITY = 40
@@ -20,39 +21,39 @@ SUBJECTS = ("payer", 'quo"te\\', "é\U0001f600", "'; DROP TABLE fees; --")
 async def open_store(path):
     store = FeeStore(path, CAPACITY, Limits())
     await store.open()
-    tills = [FeeRecorder(number, store) for number in range(3)]
-    for number, till in enumerate(tills):
-        store.join(number, till)
-    return store, tills
+    recorders = [FeeRecorder(number, store) for number in range(3)]
+    for number, recorder in enumerate(recorders):
+        store.join(number, recorder)
+    return store, recorders
 
 
 @pytest.mark.parametrize("seed", range(8))
 async def test_the_store_agrees_with_a_simple_model(tmp_path, seed):
     chance = random.Random(seed)
-    store, tills = await open_store(tmp_path / "fees.db")
+    store, recorders = await open_store(tmp_path / "fees.db")
     owed, in_flight, seq_of, refusals = {}, [], {}, 0
 
     for step in range(900):
         roll = chance.random()
         if roll < 0.5:
-            till, app = chance.choice(tills), chance.choice(APPS)
+            recorder, app = chance.choice(recorders), chance.choice(APPS)
             held = [fee.app for fee in owed.values()] + [name for _, name in in_flight]
             if held.count(app) < CAPACITY:
-                await till.reserve(app)
-                in_flight.append((till, app))
+                await recorder.reserve(app)
+                in_flight.append((recorder, app))
             else:
                 refusals += 1
                 with pytest.raises(Refusal):
-                    await till.reserve(app)
+                    await recorder.reserve(app)
         elif roll < 0.97 and in_flight:
-            till, app = in_flight.pop(chance.randrange(len(in_flight)))
+            recorder, app = in_flight.pop(chance.randrange(len(in_flight)))
             if chance.random() < 0.2:
-                till.release(app)
+                recorder.release(app)
             else:
                 payer, credits = chance.choice(SUBJECTS), chance.choice((1, 2**53 - 1))
                 fee = Fee(app, "tool", f"{step}", payer, credits, datetime.now(UTC), "d", "i")
                 owed[fee.call_id] = fee
-                till.record(fee)
+                recorder.record(fee)
         elif roll >= 0.97:
             page = json.loads(await store.pull(None, 0, 1000))
             events = page["api_fees"]
@@ -72,7 +73,7 @@ async def test_the_store_agrees_with_a_simple_model(tmp_path, seed):
             if chance.random() < 0.2:
                 assert await store.close() == 0
                 in_flight.clear()
-                store, tills = await open_store(tmp_path / "fees.db")
+                store, recorders = await open_store(tmp_path / "fees.db")
 
     await store.collect()
     await store.close()

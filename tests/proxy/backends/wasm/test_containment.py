@@ -11,7 +11,7 @@ import pytest
 from tests.support.components import ECHO, NOTHING, SPIN, component, from_text
 from tollhouse.proxy.backends.wasm import pool as pools
 from tollhouse.proxy.config.loads import Load, LoadError, Resources
-from tollhouse.proxy.core.exchange import AppFault
+from tollhouse.proxy.core.errors import AppFault
 from tollhouse.proxy.launcher.runtimes.base import Launch
 from tollhouse.proxy.launcher.runtimes.wasm import WasmRuntime
 from tollhouse.sandbox.messages import NICENESS
@@ -83,9 +83,7 @@ class App:
 
     async def call(self, name, **arguments):
         """The status, and the value or else the error's code."""
-        status, body = await self.pool.call(
-            self.names.index(name), 0, json.dumps(arguments).encode()
-        )
+        status, body = await self.pool.call(self.names.index(name), json.dumps(arguments).encode())
         answer = json.loads(body)
         return status, answer.get("code") or next((r["value"] for r in answer["returns"]), None)
 

@@ -5,9 +5,10 @@ import pytest
 
 from tollhouse.attestation.sealed.channel import SessionKeys
 from tollhouse.proxy.config.settings import Limits
-from tollhouse.proxy.core.exchange import Refusal
+from tollhouse.proxy.core.errors import Refusal
+from tollhouse.proxy.core.messages import Session
 from tollhouse.proxy.protocols.sealed import table as module
-from tollhouse.proxy.protocols.sealed.table import Session, SessionTable
+from tollhouse.proxy.protocols.sealed.table import SessionTable
 
 SESSION = Session(SessionKeys(bytes(32), b"abcd", b"efgh"), b"terms", None, math.inf)
 

@@ -1,0 +1,22 @@
+"""Who sent a request."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+
+@dataclass(frozen=True, slots=True)
+class Claims:
+    subject: str
+    roles: frozenset[str]
+    containers: object = msgspec.UNSET
+
+
+@dataclass(slots=True)
+class Caller:
+    """What has been verified about whoever sent a request."""
+
+    platform: Claims | None = None  # of a platform token in Authorization
+    payer: str | None = None
+    asserted: str | None = None  # the subject of a tool token or a sealed session
+    via: str = ""

@@ -1,0 +1,92 @@
+"""What a worker may ask of the hub.
+
+An `async` method has a result. Any other is a message with none. In another process, each of these
+is reached over the link.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from tollhouse.proxy.core.apps import Target
+from tollhouse.proxy.core.messages import KeyEnding, KeyHolder, Quoted, Records, Session
+
+# In each answer of the management API: the route's pattern, for the log and the metrics.
+ROUTE_HEADER = b"X-Tollhouse-Route"
+
+
+class FeeRing(Protocol):
+    """The queue of unacknowledged fees. A slot is the room for one."""
+
+    async def lend(self, worker: int, app: str) -> bool:
+        """Grants the worker some of the app's free slots, if there are any."""
+
+    def take_back(self, worker: int, app: str, slots: int) -> None: ...
+
+    def submit(self, worker: int, records: Records) -> None: ...
+
+
+class KeyStore(Protocol):
+    """Idempotency keys, what is kept for them, and whatever else is good only once."""
+
+    async def claim_key(self, key: bytes, claimant: KeyHolder) -> KeyHolder | None:
+        """The call that already has the key, or None once the claimant's hold on it is synced."""
+
+    async def find_key(self, key: bytes) -> KeyHolder | None: ...
+
+    async def keep_owed(self, ending: KeyEnding) -> bool:
+        """Whether its answer is now on disk, where it will not be evicted."""
+
+    async def fetch_kept(self, name: bytes) -> bytes | None: ...
+
+    async def first_use(self, name: bytes, expires: float) -> bool:
+        """True once for each name, until the Unix time `expires`, also across restarts."""
+
+    async def spend_id(self, name: bytes, expires: float) -> bool:
+        """As `first_use`, for what guards a fee: it waits for no disk."""
+
+
+class QuoteSource(Protocol):
+    async def challenge(self, report_data: bytes, client: str) -> Quoted: ...
+
+    async def batched(self, value: bytes, client: str) -> Quoted: ...
+
+    async def deterministic(self, spki_hash: bytes, client: str) -> Quoted: ...
+
+    async def collateral(self) -> bytes: ...
+
+
+class RateLimiter(Protocol):
+    async def allow(self, client: tuple[str, str], rps: float, burst: float) -> bool: ...
+
+
+class Sessions(Protocol):
+    """Sealed sessions."""
+
+    async def secret_for(self, terms: bytes) -> bytes: ...
+
+    async def add(self, session_id: str, session: Session) -> None: ...
+
+    async def borrow(self, session_id: str) -> tuple[Session, range]:
+        """The session, and counters for its answers."""
+
+    async def accept(self, session_id: str, counter: int) -> None:
+        """Admits the counter of a request that has been decrypted, once."""
+
+
+class HubControl(Protocol):
+    async def refresh_keys(self, name: str) -> None:
+        """Fetches the signing keys of the "issuer" or the "wallet" provider, if that is due."""
+
+    async def configured(self, name: str, instance: str) -> None:
+        """That start of that app has accepted its owner's configuration."""
+
+
+@dataclass(frozen=True, slots=True)
+class Services:
+    control: HubControl
+    fees: FeeRing
+    keys: KeyStore
+    quotes: QuoteSource
+    limiter: RateLimiter
+    sessions: Sessions
+    management: Target  # where the management API listens

@@ -1,0 +1,109 @@
+"""What the hub and the workers send each other."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+import msgspec
+
+from tollhouse.attestation.sealed.channel import SessionKeys
+from tollhouse.proxy.core.apps import App
+from tollhouse.proxy.core.leaf import IssuedLeaf
+
+Jwks = list[dict[str, Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """All that a worker routes by. It is swapped whole."""
+
+    apps: tuple[App, ...]
+    leaves: dict[str, IssuedLeaf]
+
+
+@dataclass(frozen=True, slots=True)
+class BlockedPayers:
+    version: int = -1
+    payers: frozenset[str] = frozenset()
+    owners: dict[str, str] = field(default_factory=dict)  # by app; an owner's calls cost nothing
+
+
+class Fee(msgspec.Struct, gc=False):
+    """An event of the feed, less the `seq` that storing it gives."""
+
+    app: str
+    function: str
+    call_id: str
+    caller_sub: str
+    credits: int
+    time: datetime
+    image_digest: str
+    issuer: str
+
+
+@dataclass(frozen=True, slots=True)
+class FeeBatch:
+    """Some fees of one app, already in JSON, so that the hub's work does not grow with each."""
+
+    app: str
+    count: int
+    credits: int
+    events: str
+
+    @staticmethod
+    def of(fees: list[Fee]) -> "FeeBatch":
+        credits = sum([fee.credits for fee in fees])
+        return FeeBatch(fees[0].app, len(fees), credits, msgspec.json.encode(fees).decode())
+
+
+@dataclass(frozen=True, slots=True)
+class KeyHolder:
+    """The call that has an idempotency key."""
+
+    call_id: str
+    request: bytes | None  # its fingerprint, unless its body was never read to the end
+    answer: bytes | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class KeyEnding:
+    """What becomes of a key when its call has ended."""
+
+    key: bytes
+    call_id: str
+    freed: bool = False
+    late_request: bytes | None = None  # the fingerprint, if the claim could not give it
+    answer: bytes | None = None
+
+
+@dataclass(slots=True)
+class Records:
+    """What a worker hands in. It is stored whole or not at all."""
+
+    fees: list[FeeBatch] = field(default_factory=list)
+    endings: list[KeyEnding] = field(default_factory=list)
+    receipts: list[tuple[bytes, bytes]] = field(default_factory=list)
+    spent_ids: list[tuple[int, bytes]] = field(default_factory=list)  # added by the hub
+
+    def slots(self) -> Counter[str]:
+        return Counter({batch.app: batch.count for batch in self.fees})
+
+
+@dataclass(frozen=True, slots=True)
+class Quoted:
+    tee: str
+    quote: bytes
+    time: str
+    proof: Sequence[bytes] | None = None  # of inclusion in a batch
+
+
+@dataclass(frozen=True, slots=True)
+class Session:
+    """A sealed session."""
+
+    keys: SessionKeys
+    terms: bytes  # names the host, image and prices that it was opened for
+    subject: str | None
+    not_after: float  # Unix time. A session does not outlive its voucher.

@@ -1,0 +1,57 @@
+"""Forwards a management request to the hub, as to any backend."""
+
+from msgspec.structs import replace
+
+from tollhouse.proxy.auth.operators import identify_operator, may_write
+from tollhouse.proxy.auth.tokens import Tokens
+from tollhouse.proxy.call.relay import relay
+from tollhouse.proxy.config.settings import Limits
+from tollhouse.proxy.core.apps import Target
+from tollhouse.proxy.core.deadlines import NEVER
+from tollhouse.proxy.core.errors import AppFault
+from tollhouse.proxy.core.exchange import Backend, Reply, Request, send_json
+from tollhouse.proxy.core.hub import ROUTE_HEADER
+
+_OF_THE_HOP = (b"connection", b"date", b"server", b"transfer-encoding")
+
+
+class Management:
+    def __init__(self, hub: Target, tokens: Tokens, limits: Limits) -> None:
+        self._target = hub
+        self._tokens = tokens
+        # An unload waits for calls and for the engine, each under a limit of its own.
+        self._limits = replace(limits, first_byte_seconds=NEVER, stall_seconds=NEVER)
+        self._backend: Backend | None = None
+
+    async def serve(self, request: Request, reply: Reply) -> None:
+        record = request.context.record
+        if request.path == "/healthz" and request.method in ("GET", "HEAD"):
+            record.route = "GET /healthz"
+            await send_json(reply, {"status": "ok"})
+            return
+        lines = b"Host: hub\r\n"
+        if authorization := request.fields.get(b"authorization"):
+            lines += b"Authorization: %b\r\n" % authorization
+        if request.body and not may_write(
+            (await identify_operator(authorization, self._tokens))[0]
+        ):
+            request.body, request.websocket = b"", False  # only they get to make the hub hold one
+
+        self._backend = self._backend or await self._target.open(self._limits)
+        try:
+            answer = await self._backend.send(request, lines)
+            try:
+                said = dict(answer.headers)
+                record.route = said.get(ROUTE_HEADER, b"other").decode()
+                record.code = said.get(b"X-Tollhouse-Refusal", b"").decode()
+                headers = [
+                    (name, value)
+                    for name, value in answer.headers
+                    if name != ROUTE_HEADER and name.lower() not in _OF_THE_HOP
+                ]
+                await relay(answer, headers, reply)
+            finally:
+                answer.close()
+        except AppFault as fault:
+            record.fault = str(fault)
+            raise fault.refusal() from None

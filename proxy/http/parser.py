@@ -1,0 +1,228 @@
+"""Turns a caller's bytes into requests, and refuses whatever is ambiguous. No I/O."""
+
+from collections import deque
+from datetime import UTC, datetime
+
+import httptools
+
+from tollhouse.proxy.config.settings import Limits
+from tollhouse.proxy.core.errors import Refusal, bad_request, body_too_large
+from tollhouse.proxy.core.exchange import Context, Peer, Request
+from tollhouse.proxy.core.logs import RequestRecord
+from tollhouse.wire.headers import content_length
+from tollhouse.wire.sizes import KIB
+
+# httptools cannot be paused, so it is fed this much at a time. That bounds pipelined requests.
+_SLICE_BYTES = 8 * KIB
+_READ_AHEAD_BYTES = 128 * KIB
+
+
+class Incoming:
+    """One request, with as much of its body as has arrived."""
+
+    __slots__ = (
+        "complete",
+        "context",
+        "error",
+        "held_bytes",
+        "http10",
+        "last",
+        "length",
+        "pieces",
+        "received_bytes",
+        "request",
+        "said_all",
+    )
+
+    def __init__(self, method: str, peer: Peer) -> None:
+        self.context = Context(RequestRecord(datetime.now(UTC), method), peer)
+        self.request: Request | None = None  # None if its head is refused
+        self.error: Exception | None = None
+        self.http10 = False
+        self.last = False  # no request is served after it
+        self.said_all = False  # the caller has promised to send no more
+        self.length: int | None = 0  # None: chunked, or a WebSocket
+        self.pieces: list[bytes] = []
+        self.held_bytes = 0
+        self.received_bytes = 0
+        self.complete = False
+
+    def take(self) -> bytes:
+        body = b"".join(self.pieces)
+        self.pieces.clear()
+        self.held_bytes = 0
+        return body
+
+
+class _Stop(Exception):
+    pass
+
+
+class RequestParser:
+    def __init__(self, peer: Peer, limits: Limits) -> None:
+        self.requests: deque[Incoming] = deque()
+        self.arriving: Incoming | None = None  # the request whose body is still coming
+        self.head_bytes = 0  # received since the last end of a head or piece of a body
+        self.unparsed = memoryview(b"")
+        self._peer = peer
+        self._limits = limits
+        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
+        self._target = b""
+        self._headers: list[tuple[bytes, bytes]] = []
+        self._upgrading = False
+        self._tunnel = False
+
+    @property
+    def is_full(self) -> bool:
+        """Whether further bytes should wait in the kernel."""
+        arriving = self.arriving
+        return bool(self.unparsed) or (
+            arriving is not None and arriving.held_bytes > _READ_AHEAD_BYTES
+        )
+
+    def feed(self, data: bytes) -> None:
+        """Parses until a whole request is waiting. Feed b"" to go on once it has been taken."""
+        if len(data) <= _SLICE_BYTES and not self.requests and not self.unparsed:
+            self._parse(data)
+            return
+        rest = self.unparsed
+        if data:
+            rest = memoryview(bytes(rest) + data if rest else data)
+        while rest and len(self.requests) <= (self.arriving is not None):
+            arriving = self.arriving
+            size = _SLICE_BYTES
+            if arriving and arriving.length:
+                size = arriving.length - arriving.received_bytes
+            self._parse(rest[:size])
+            rest = rest[size:]
+        self.unparsed = rest or memoryview(b"")  # an empty slice would keep the whole buffer
+
+    def refuse(self, refusal: Refusal, method: str = "OTHER") -> None:
+        """Fails the request that is arriving, and parses no more."""
+        if self._parser is None:
+            return
+        incoming = self.arriving
+        if incoming is None:
+            incoming = Incoming(method, self._peer)
+            self.requests.append(incoming)
+        incoming.error, incoming.last = refusal, True
+        self.stop()
+
+    def stop(self) -> None:
+        self._parser, self.arriving, self._tunnel = None, None, False
+        self._headers, self.head_bytes = [], 0
+
+    def _parse(self, data: bytes | memoryview) -> None:
+        if self._tunnel:
+            self.on_body(bytes(data))
+        elif parser := self._parser:
+            self.head_bytes += len(data)
+            try:
+                parser.feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                self._go_on_after_upgrade(data[upgrade.args[0] :])
+            except httptools.HttpParserError as error:
+                self.refuse(bad_request(f"the request is not valid HTTP/1.1: {error}"))
+            if self.head_bytes and (
+                self.head_bytes > self._limits.head_bytes
+                or len(self._headers) > self._limits.head_fields
+            ):
+                self.refuse(self._head_too_large())
+
+    def _go_on_after_upgrade(self, rest: bytes | memoryview) -> None:
+        """httptools skips the body of any request that asks for an upgrade."""
+        incoming, self._upgrading = self.arriving, False
+        if incoming and incoming.request and incoming.request.websocket:
+            self._tunnel = True
+        elif incoming:
+            framing = b"Transfer-Encoding: chunked"
+            if incoming.length is not None:
+                framing = b"Content-Length: %d" % incoming.length
+            self._parser = httptools.HttpRequestParser(self)
+            self._parse(b"POST / HTTP/1.1\r\nConnection: close\r\n%b\r\n\r\n" % framing)
+        if rest:
+            self._parse(rest)
+
+    def _head_too_large(self) -> Refusal:
+        size, fields = self._limits.head_bytes, self._limits.head_fields
+        message = f"the request head exceeds {size} bytes or {fields} fields"
+        return Refusal(431, "head_too_large", message)
+
+    # Called by httptools.
+
+    def on_url(self, piece: bytes) -> None:
+        self._target += piece
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers.append((name, value.rstrip()))
+
+    def on_headers_complete(self) -> None:
+        parser = self._parser
+        if parser and not self.arriving:
+            method = parser.get_method().decode()
+            try:
+                self.arriving = incoming = self._read_head(parser, method)
+            except Refusal as refusal:
+                self.refuse(refusal, method)
+                raise _Stop from None
+            self.requests.append(incoming)
+        self._target, self._headers, self.head_bytes = b"", [], 0
+
+    def on_body(self, piece: bytes) -> None:
+        if incoming := self.arriving:
+            incoming.pieces.append(piece)
+            incoming.held_bytes += len(piece)
+            incoming.received_bytes += len(piece)
+            self.head_bytes = 0
+            if incoming.received_bytes > self._limits.body_bytes and not self._tunnel:
+                self.refuse(body_too_large(self._limits.body_bytes))
+                raise _Stop
+
+    def on_message_complete(self) -> None:
+        if (incoming := self.arriving) and not self._upgrading:
+            incoming.complete = True
+            self.arriving, self.head_bytes = None, 0
+            if self._headers:  # trailers, which nothing may take for the next request's headers
+                incoming.last, self._headers = True, []
+
+    def _read_head(self, parser: httptools.HttpRequestParser, method: str) -> Incoming:
+        target, headers, limits = self._target, self._headers, self._limits
+        # A head may have begun, uncounted, in the slice that ended the request before it.
+        if len(headers) > limits.head_fields or (
+            self.head_bytes + _SLICE_BYTES > limits.head_bytes
+            and len(target) + sum(len(n) + len(v) + 4 for n, v in headers) > limits.head_bytes
+        ):
+            raise self._head_too_large()
+        incoming = Incoming(method, self._peer)
+        if (version := parser.get_http_version()) != "1.1":
+            if version != "1.0":
+                raise bad_request("only HTTP/1.1 and HTTP/1.0 are spoken here")
+            incoming.http10 = incoming.last = True
+        path = target.decode(errors="surrogateescape")
+        if path[0] != "/" or "#" in path or method == "CONNECT":
+            raise bad_request("the request target must be a path, with no #")
+
+        request = incoming.request = Request(
+            method, path, headers, b"", self._peer, incoming.context
+        )
+        fields = request.fields
+        if b"host" not in fields and not incoming.http10:
+            raise bad_request("an HTTP/1.1 request needs a Host header")
+        if b"transfer-encoding" in fields:
+            if fields[b"transfer-encoding"].lower() != b"chunked" or incoming.http10:
+                raise bad_request("the only Transfer-Encoding is chunked, in HTTP/1.1")
+            incoming.length = None
+        elif b"content-length" in fields:
+            incoming.length = length = content_length(fields[b"content-length"])
+            if length > limits.body_bytes:
+                raise body_too_large(limits.body_bytes)
+        if not parser.should_keep_alive():
+            incoming.last = incoming.said_all = True
+        if parser.should_upgrade():
+            incoming.last = self._upgrading = True
+            # Any other protocol, such as h2c, would carry requests past the gate.
+            if fields.get(b"upgrade", b"").lower() == b"websocket" and method == "GET":
+                if incoming.length != 0:
+                    raise bad_request("a WebSocket handshake has no body")
+                request.websocket, incoming.length = True, None
+        return incoming
