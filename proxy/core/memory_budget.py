@@ -38,7 +38,9 @@ class Share:
 
     async def read(self, request: Request, limit: int) -> bytes:
         """The whole body, counted as it arrives."""
-        if not isinstance(request.body, bytes):
+        if isinstance(request.body, bytes):
+            self.add(request.body)
+        else:
             request.body = _Counted(request.body, self)
         return await request.read(limit)
 

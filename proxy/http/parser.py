@@ -122,6 +122,9 @@ class RequestParser:
             except httptools.HttpParserUpgrade as upgrade:
                 self._go_on_after_upgrade(data[upgrade.args[0] :])
             except httptools.HttpParserError as error:
+                # Junk straight after a request suggests a wrong length, and so a body cut short.
+                while self._parser and self.requests and self.requests[0].complete:
+                    self.requests.popleft()
                 self.refuse(bad_request(f"the request is not valid HTTP/1.1: {error}"))
             if self.head_bytes and (
                 self.head_bytes > self._limits.head_bytes
@@ -134,6 +137,9 @@ class RequestParser:
         incoming, self._upgrading = self.arriving, False
         if incoming and incoming.request and incoming.request.websocket:
             self._tunnel = True
+        elif incoming and incoming.length == 0:
+            self.on_message_complete()
+            self.stop()
         elif incoming:
             framing = b"Transfer-Encoding: chunked"
             if incoming.length is not None:

@@ -194,3 +194,30 @@ def test_an_answer_that_was_paid_for_can_always_be_collected(deploy, key):
     assert manager.pay().code == "approval_mismatch" and collected()
     assert manager.pay(headers=key, credits=1).code == "approval_mismatch"
     assert counts(manager) == (1, 0)
+
+
+def test_a_paid_answer_outlasts_a_freeze_and_a_reprice_to_free(deploy, key):
+    manager = deploy()
+    abandon(manager, key, 9)
+    [fee] = manager.fees()
+    eventually(lambda: [line for line in manager.logged("request") if "status" not in line])
+    charged = [line for line in manager.logged("request") if "credits" in line]
+    assert [(line["call_id"], line["credits"]) for line in charged] == [(fee["call_id"], 5000)]
+
+    def replayed(answer):
+        return answer.headers["Idempotent-Replayed"] and answer.body == bytes(9)
+
+    freeze = "/api/v1/containers/browser/freeze"
+    manager.admin("POST", freeze, {"frozen": True})
+    assert replayed(manager.pay(headers=key))
+    assert manager.pay(headers=key | manager.approval(subject="other")).code == "app_paused"
+    manager.admin("POST", freeze, {"frozen": False})
+
+    manager.config["apps"] = [manager.entry({"tools": [tool("browse")]})]
+    manager.restart()
+    unapproved = key | {"Authorization": f"Bearer {manager.token()}"}
+    assert replayed(manager.pay(headers=key))
+    assert replayed(manager.request("POST", "/browse", unapproved, b"{}"))
+    assert counts(manager) == (1, 1)
+    assert not replayed(manager.request("POST", "/browse", unapproved, b"another body"))
+    assert manager.app.requests[-1].body == b"another body"

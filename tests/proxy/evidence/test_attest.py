@@ -12,7 +12,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 from OpenSSL import SSL
 
-from tests.support.manager import encode_request
+from tests.support.manager import encode_request, eventually
 from tollhouse import AsyncClient
 from tollhouse.attestation.encoding import b64u, from_b64u, sha256, spki
 
@@ -145,3 +145,16 @@ def test_a_flood_of_challenges_is_refused_while_paid_calls_go_on(deploy, call):
     status, headers, answer = flood[-1].receive()
     assert (status, headers["retry-after"], answer["v"]) == (503, "2", 2)
     manager.kill()
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_callers_who_abandon_attestation_leave_the_queue(deploy, call, workers):
+    manager = deploy(workers=workers, attestation={"simulated_quote_seconds": 1})
+    call(manager).ask().receive()  # after which the manager knows how slow a quote is
+    crowd = [call(manager).ask() for _ in range(8)]
+    eventually(manager.has_read_everything)
+    for caller in crowd:
+        caller.sock.close()
+    eventually(lambda: manager.metric("tollhouse_connections") == 2)
+    # The queue holds six seconds of quotes, so these fit only if the others have gone.
+    assert [each.receive()[0] for each in [call(manager).ask() for _ in range(4)]] == [200] * 4

@@ -73,6 +73,19 @@ def test_only_tls_1_3_with_http_1_1_and_no_resumption(manager):
         context.wrap_socket(raw, server_hostname="localhost")
 
 
+def test_a_caller_who_speaks_no_http_1_gets_the_alert(manager):
+    def handshake(*offered):
+        context = ssl.create_default_context(cafile=manager.ca)
+        context.set_alpn_protocols(offered)
+        raw = socket.create_connection(("127.0.0.1", manager.port))
+        with context.wrap_socket(raw, server_hostname="localhost") as sock:
+            return sock.selected_alpn_protocol()
+
+    with pytest.raises(ssl.SSLError, match="no application protocol"):
+        handshake("h2")
+    assert (handshake("privasys-ratls/1"), handshake("http/1.0")) == (None, "http/1.0")
+
+
 def test_a_host_that_the_leaf_does_not_describe_is_misdirected(deploy):
     manager = deploy(start=False)
     manager.config["apps"].append(manager.entry(MANIFEST, "other", "other.test"))

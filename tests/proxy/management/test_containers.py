@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.support.apps import CONTAINERS
-from tests.support.manager import APP_ID, MANIFEST, eventually
+from tests.support.manager import APP_ID, MANIFEST, encode_request, eventually
 
 DIGEST = "sha256:" + "a" * 64
 # Its port makes it fail before any engine is asked.
@@ -156,3 +156,30 @@ def test_a_load_may_not_put_its_configure_gate_on_a_public_route(deploy):
 def test_the_docker_sdk_is_not_imported_until_an_app_needs_it():
     check = "import sys, tollhouse.proxy.run.supervisor; sys.exit('docker' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+@pytest.mark.parametrize(
+    ("method", "target", "status", "code"),
+    [
+        ("GET", "/nowhere", 404, "not_found"),
+        ("GET", "//[/readyz", 404, "not_found"),
+        ("GET", "/%ff%zz?%ff=%", 404, "not_found"),
+        ("PURGE", "/readyz", 405, "method_not_allowed"),
+        ("GET", CONTAINERS, 405, "method_not_allowed"),
+        ("GET", f"{CONTAINERS}/%ff%00/logs", 403, "owner_required"),
+        ("GET", "/api/v1/api-fees?after=%ff", 400, "bad_request"),
+    ],
+)
+def test_every_refusal_is_in_our_form(manager, method, target, status, code):
+    answer = manager.admin(method, target)
+    assert (answer.status, answer.code, answer.json()["code"]) == (status, code, code)
+    assert (answer.headers["Server"], answer.headers["X-Tollhouse-Route"]) == (None, None)
+
+
+def test_a_body_is_bounded_and_read_only_for_those_who_may_write(deploy):
+    manager = deploy(limits={"management_body_bytes": 100_000})
+    assert manager.admin("POST", CONTAINERS, {"name": "a" * 3_000_000}).code == "body_too_large"
+    expecting = {"Content-Length": 50_000, "Expect": "100-continue"}
+    with manager.connect("127.0.0.1") as sock:
+        sock.sendall(encode_request("POST", CONTAINERS, expecting, host="127.0.0.1"))
+        assert sock.recv(12) == b"HTTP/1.1 401"

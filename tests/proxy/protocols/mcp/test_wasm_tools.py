@@ -2,10 +2,12 @@
 
 import json
 
+import jwt
 import pytest
 
 from tests.support.components import ECHO, NOTHING, OUTCOME, component, price, wasm_entry
 from tests.support.mcp import APPROVED, bearer, post, refusal, result_of, sdk, tool_call
+from tollhouse.attestation.receipts import request_hasher, response_hasher
 
 NESTED = "example:shop/more@1.0.0/echo"
 TOOLS = "/api/v1/mcp/tools"
@@ -69,4 +71,22 @@ def test_a_plain_call_gives_the_bare_value(manager):
     unapproved = plain(manager, "echo", bearer(manager), text="", billing_approved="5000 credits")
     assert (unapproved.status, unapproved.code) == (402, "approval_required")
     assert plain(manager, "missing").status == 404
+    assert len(manager.fees()) == 1
+
+
+def test_a_plain_calls_receipt_is_of_what_the_caller_sent_and_got(manager):
+    headers = manager.approval() | {"X-Billing-Receipt": "request", "Idempotency-Key": "receipted"}
+    for _ in ("first", "replayed"):
+        answer = plain(manager, "echo", headers, text="hi")
+        receipt = jwt.decode(
+            answer.headers["X-Billing-Receipt"], options={"verify_signature": False}
+        )
+        sent, got = request_hasher("POST", f"{TOOLS}/echo"), response_hasher(200)
+        sent.update(b'{"text": "hi"}')
+        got.update(answer.body)
+        assert answer.json() == "hi"
+        assert (receipt["request_hash"], receipt["response_hash"]) == (
+            sent.hexdigest(),
+            got.hexdigest(),
+        )
     assert len(manager.fees()) == 1
