@@ -130,7 +130,7 @@ def test_a_connection_that_carried_a_body_serves_only_that_caller(deploy):
 
 
 def test_a_gateways_callers_share_no_connection_that_carried_a_body(deploy):
-    public = {"x-privasys": {"public": [{"method": "POST", "path": "/hook"}]}}
+    public = {"surfaces": {"public": [{"method": "POST", "path": "/hook"}]}}
     manager = deploy(manifest={"tools": [], **public})
     request = encode_request("POST", "/hook", {"X-Privasys-Edge": "terminate"}, b"{}")
     with manager.connect() as gateway:

@@ -150,6 +150,7 @@ def test_unfinished_uploads_hold_bounded_memory(deploy, tmp_path):
     socks = [manager.connect() for _ in range(MAX_HELD_BYTES // size)]
     for sock in socks:
         sock.sendall(encode_request("POST", "/rpc/shop/free", body=b" " * size)[:-1])
+    eventually(manager.has_read_everything)
     large = {"text": "x" * 20_000}
     eventually(lambda: call(manager, "free", **large).code == "app_busy")
     assert call(manager, "free", text="small").status == 200
