@@ -9,6 +9,7 @@ from tollhouse.bridge import Bridge, Stdio
 from tollhouse.commands.display import printable
 from tollhouse.commands.options import Connection, connection_options
 from tollhouse.manifest.money import pounds
+from tollhouse.wire.price import price_text
 
 
 @click.command()
@@ -45,7 +46,7 @@ async def _run(url: str, connection: Connection, max_price: int, budget: int) ->
         evidence = "SIMULATED evidence" if attestation.simulated else attestation.tee
         _note(
             f"Verified {attestation.image_digest} ({evidence}); tools: {len(catalogue.tools)};"
-            f" at most {max_price} credits a call and {budget} ({pounds(budget)}) in all"
+            f" at most {price_text(max_price)} a call and {budget} ({pounds(budget)}) in all"
         )
         # Not sys.stdin, which Python could not close at exit while a thread is reading it.
         source = open(sys.stdin.fileno(), "rb", closefd=False)  # noqa: SIM115

@@ -13,7 +13,8 @@ import click
 from tollhouse.client.public import Client, Consent, Response, TokenFile, verify_bundle
 from tollhouse.demo.stage import APP, PAYER, DemoError, Stage
 from tollhouse.extras import HAS_LEDGER, how_to_install
-from tollhouse.manifest.money import pounds
+from tollhouse.manifest.money import in_both_units
+from tollhouse.wire.price import price_text
 
 TEXT = (
     "A tollhouse stands where a road begins. Travellers read the toll on the board, and pay the"
@@ -92,8 +93,8 @@ def _receipt(paid: Response) -> None:
     receipt = verify_bundle(paid.bundle, allow_simulated=True)
     _step(
         "6. The payer checks the receipt, offline",
-        f"Verified receipt: {receipt.payer} paid {receipt.credits} credits"
-        f" ({pounds(receipt.credits)}) for {receipt.tool}, call {receipt.call_id}",
+        f"Verified receipt: {receipt.payer} paid {in_both_units(receipt.credits)}"
+        f" for {receipt.tool}, call {receipt.call_id}",
     )
 
 
@@ -129,7 +130,7 @@ def invite(stage: Stage) -> None:
     data = shlex.quote(json.dumps({"text": "Tolls are paid at the gate. Then the gate opens."}))
     call = f'{curl} {stage.url}/summarise -H "Authorization: Bearer $(cat {payer})" -d {data}'
     trusting = f"--ca {ca} --allow-simulated --token-file"
-    _step("Be refused, then pay", call, f"{call} -H 'X-Billing-Approved: 5000 credits'")
+    _step("Be refused, then pay", call, f"{call} -H 'X-Billing-Approved: {price_text(5000)}'")
     feed = f"{stage.management_url}/api/v1/api-fees"
     _step("Pull the fees", f'{curl} {feed} -H "Authorization: Bearer $(cat {operator})"')
     if HAS_LEDGER:
