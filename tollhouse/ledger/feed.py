@@ -11,7 +11,7 @@ from tollhouse.ledger.errors import FeedError
 from tollhouse.ledger.events import Page, read_page
 
 if TYPE_CHECKING:
-    from tollhouse import Client, Response
+    from tollhouse.client.public import Client, Response
 
 Connect = Callable[[str], "Client"]
 
