@@ -18,7 +18,7 @@ from msgspec import UNSET, Struct
 
 from tollhouse.attestation.errors import TollhouseError
 from tollhouse.client.asynchronous import AsyncClient
-from tollhouse.client.attesting import Attestation
+from tollhouse.client.attestation import Attestation
 from tollhouse.client.consent import Budget, Consent, Hold, Offer
 from tollhouse.client.errors import ConsentRefused, OutcomeUnknown
 from tollhouse.client.responses import Response
@@ -158,11 +158,11 @@ class Stdio:
         loop = asyncio.get_running_loop()
         lines = asyncio.Queue[bytes](maxsize=1)
 
-        def replay_if_paid(line: bytes) -> None:
+        def deliver(line: bytes) -> None:
             with contextlib.suppress(RuntimeError, concurrent.futures.CancelledError):  # at exit
                 asyncio.run_coroutine_threadsafe(lines.put(line), loop).result()
 
-        threading.Thread(target=self._read, args=(replay_if_paid,), daemon=True).start()
+        threading.Thread(target=self._read, args=(deliver,), daemon=True).start()
         try:
             async with self._tasks:
                 while line := await lines.get():
@@ -175,14 +175,14 @@ class Stdio:
         except* BrokenPipeError:
             pass  # the open calls have been cancelled, and hanging up before an answer is free
 
-    def _read(self, replay_if_paid: Callable[[bytes], None]) -> None:
+    def _read(self, deliver: Callable[[bytes], None]) -> None:
         try:
             while line := self._source.readline(MAX_LINE_BYTES + 1):
-                replay_if_paid(line)
+                deliver(line)
                 while line and not line.endswith(b"\n"):  # the rest of one that is too long
                     line = self._source.readline(MIB)
         finally:
-            replay_if_paid(b"")
+            deliver(b"")
 
     def _reader_has_gone(self) -> bool:
         poll = select.poll()

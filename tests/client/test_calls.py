@@ -148,7 +148,7 @@ def test_large_bodies_cross_both_ways_whole(manager, client, form):
 
 
 def test_a_streamed_body_that_gets_402_is_not_touched(manager, settings, monkeypatch):
-    monkeypatch.setattr("tollhouse.client.wire.CONTINUE_SECONDS", 60)
+    monkeypatch.setattr("tollhouse.client.connection.CONTINUE_SECONDS", 60)
     pieces = iter([b"a", b"b"])
     with (
         Client(manager.url, **settings(manager, token=None)) as client,
@@ -156,6 +156,16 @@ def test_a_streamed_body_that_gets_402_is_not_touched(manager, settings, monkeyp
     ):
         client.request("POST", "/browse", body=pieces)
     assert list(pieces) == [b"a", b"b"]
+
+
+def test_a_refusal_during_a_large_upload_reaches_the_caller(deploy, settings):
+    manager, body = deploy(limits={"body_bytes": 40_000_000}), bytes(32_000_000)
+    with Client(manager.url, **settings(manager, token=None)) as client:
+        for too_large in (body * 2, iter([body] * 4)):
+            assert client.request("POST", "/free", body=too_large).status == 413
+        with pytest.raises(PaymentRefused, match="attributable"):
+            client.request("POST", "/browse", body=body)
+        assert client.call("free").ok
 
 
 def test_a_body_whose_source_fails_never_looks_complete(manager, client):

@@ -243,7 +243,7 @@ def test_a_raised_price_is_not_paid_on_the_old_consent(server):
 
 
 def test_a_refused_streamed_body_is_sent_whole_on_the_next_connection(server, monkeypatch):
-    monkeypatch.setattr("tollhouse.client.wire.CONTINUE_SECONDS", 60)
+    monkeypatch.setattr("tollhouse.client.connection.CONTINUE_SECONDS", 60)
     with connect(server) as client:
         client.attest()
         server.enclave.load(credits=4000)

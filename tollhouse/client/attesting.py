@@ -4,7 +4,6 @@ import asyncio
 import functools
 import secrets
 import time
-from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 import msgspec
@@ -18,17 +17,17 @@ from tollhouse.attestation.collateral import CollateralSource
 from tollhouse.attestation.encoding import b64u, from_b64u, sha256, spki
 from tollhouse.attestation.verify import (
     Presented,
-    Report,
     Trust,
     VerificationError,
     leaf_claims,
     verify,
 )
+from tollhouse.client.attestation import Attestation
+from tollhouse.client.connection import HttpConnection
 from tollhouse.client.errors import ConnectionFailed
 from tollhouse.client.messages import Message, Origin
-from tollhouse.client.wire import Wire, read_all
+from tollhouse.client.transport import Request, read_all
 from tollhouse.manifest.errors import ManifestError
-from tollhouse.manifest.model import Tool
 from tollhouse.manifest.served import Served, read_served
 
 ATTEST_SECONDS = 30  # for all of connecting and attesting, waits for a busy VM included
@@ -44,23 +43,6 @@ SKEW_SECONDS = 300
 
 class LeafReplaced(ConnectionFailed):
     """The app changed while we were attesting it. A new connection will see the new one."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Attestation(Report):
-    """What one connection proved."""
-
-    served: Served | None = field(repr=False)  # None: the platform, which has no price list
-    presented: Presented = field(repr=False)
-    session: Session = field(repr=False)
-
-    @property
-    def leaf(self) -> x509.Certificate:
-        return self.presented.chain[0]
-
-    @property
-    def tools(self) -> tuple[Tool, ...]:
-        return self.served.manifest.tools if self.served else ()
 
 
 class _Evidence(msgspec.Struct):
@@ -86,11 +68,11 @@ class Attester:
         self._collateral: bytes | None = None
         self._collateral_time = float("-inf")
 
-    async def attest(self, wire: Wire) -> Attestation:
-        chain, key, manifest_hash = _read_leaf(wire)
-        session, evidence = await self._evidence(wire, key)
-        manifest = await self._served_manifest(wire, manifest_hash)
-        collateral, shared = await self._shared_collateral(wire, evidence)
+    async def attest(self, connection: HttpConnection) -> Attestation:
+        chain, key, manifest_hash = _read_leaf(connection)
+        session, evidence = await self._evidence(connection, key)
+        manifest = await self._served_manifest(connection, manifest_hash)
+        collateral, shared = await self._shared_collateral(connection, evidence)
         while True:
             presented = Presented(
                 chain=chain,
@@ -107,20 +89,20 @@ class Attester:
                 if not shared:
                     raise
                 # What another connection fetched may be another machine's, or have expired.
-                collateral, shared = await self._own_collateral(wire, evidence), False
+                collateral, shared = await self._own_collateral(connection, evidence), False
             else:
                 served = None if manifest is None else read_price_list(manifest)
                 return Attestation(
                     **vars(report), served=served, presented=presented, session=session
                 )
 
-    async def _evidence(self, wire: Wire, key: bytes) -> tuple[Session, bytes]:
+    async def _evidence(self, connection: HttpConnection, key: bytes) -> tuple[Session, bytes]:
         context = secrets.token_bytes(binding.CONTEXT_BYTES)
         # Never `deterministic`: it binds no session, so a stolen key could relay it.
         for mode in ("batched", "challenge"):
             ask = {"v": 2, "mode": mode, "leaf": b64u(sha256(key)), "context": b64u(context)}
             message = Message(self._origin, "POST", "/__privasys/attest", json=ask)
-            status, body = await self._fetch(wire, message, EVIDENCE_BYTES)
+            status, body = await self._fetch(connection, message, EVIDENCE_BYTES)
             if status != 400:
                 break
         if status != 200:
@@ -129,57 +111,65 @@ class Attester:
             evidence, proof = _read_evidence(body, mode)
         except (ValueError, RecursionError) as error:
             raise ConnectionFailed(f"{self._origin} gave unusable evidence: {error}") from None
-        exported = wire.exported(binding.EXPORTER_LABEL, context)
+        exported = connection.exported(binding.EXPORTER_LABEL, context)
         return Session(key, context, exported, proof), evidence
 
-    async def _served_manifest(self, wire: Wire, attested_hash: bytes | None) -> bytes | None:
+    async def _served_manifest(
+        self, connection: HttpConnection, attested_hash: bytes | None
+    ) -> bytes | None:
         if attested_hash is None:
             return None
         async with self._fetching:
             if self._manifest is None or self._manifest[0] != attested_hash:
-                if (body := await self._document(wire, "/__privasys/manifest")) is None:
+                if (body := await self._document(connection, "/__privasys/manifest")) is None:
                     return None
                 self._manifest = (sha256(body), body)
             return self._manifest[1]
 
-    async def _shared_collateral(self, wire: Wire, evidence: bytes) -> tuple[bytes | None, bool]:
+    async def _shared_collateral(
+        self, connection: HttpConnection, evidence: bytes
+    ) -> tuple[bytes | None, bool]:
         """The latest collateral, and whether another connection fetched it."""
         async with self._fetching:
             if time.monotonic() - self._collateral_time < COLLATERAL_SECONDS:
                 return self._collateral, True
-            return await self._own_collateral(wire, evidence), False
+            return await self._own_collateral(connection, evidence), False
 
-    async def _own_collateral(self, wire: Wire, evidence: bytes) -> bytes | None:
+    async def _own_collateral(self, connection: HttpConnection, evidence: bytes) -> bytes | None:
         if self._source:
             async with self._asking_source:  # so that a service's cached answer serves the others
                 collateral: bytes | None = await asyncio.to_thread(
                     self._source.for_evidence, evidence
                 )
         else:
-            collateral = await self._document(wire, "/__privasys/collateral")
+            collateral = await self._document(connection, "/__privasys/collateral")
         self._collateral, self._collateral_time = collateral, time.monotonic()
         return collateral
 
-    async def _document(self, wire: Wire, path: str) -> bytes | None:
-        status, body = await self._fetch(wire, Message(self._origin, "GET", path), DOCUMENT_BYTES)
+    async def _document(self, connection: HttpConnection, path: str) -> bytes | None:
+        status, body = await self._fetch(
+            connection, Message(self._origin, "GET", path), DOCUMENT_BYTES
+        )
         return body if status == 200 else None
 
-    async def _fetch(self, wire: Wire, message: Message, most_bytes: int) -> tuple[int, bytes]:
+    async def _fetch(
+        self, connection: HttpConnection, message: Message, most_bytes: int
+    ) -> tuple[int, bytes]:
         for attempts_left in reversed(range(BUSY_ATTEMPTS)):
-            head, payload = await wire.send(message, b"", ATTEST_SECONDS)
-            body = await read_all(payload, most_bytes)
-            if head.code == 421:
+            head = await connection.send(Request(message, ATTEST_SECONDS))
+            body = await read_all(connection.read, most_bytes)
+            if head.status == 421:
                 raise LeafReplaced(f"{self._origin} keeps answering 421, misdirected")
             pause = head.headers.get("Retry-After", "")
-            if head.code != 503 or not attempts_left or pause not in BRIEF_PAUSES:
+            if head.status != 503 or not attempts_left or pause not in BRIEF_PAUSES:
                 break
             await asyncio.sleep(int(pause))
-        return head.code, body
+        return head.status, body
 
 
-def _read_leaf(wire: Wire) -> tuple[list[x509.Certificate], bytes, bytes | None]:
+def _read_leaf(connection: HttpConnection) -> tuple[list[x509.Certificate], bytes, bytes | None]:
     try:
-        chain = wire.chain()
+        chain = connection.chain()
         return chain, spki(parsed(chain[0]).public_key()), leaf_claims(chain[0]).manifest_hash
     except (*UNREADABLE, UnsupportedAlgorithm) as error:
         raise ConnectionFailed(f"the server's certificate cannot be read: {error}") from None

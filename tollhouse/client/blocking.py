@@ -1,4 +1,4 @@
-"""The blocking client: the asynchronous one, on an event loop in a thread of its own."""
+"""The blocking clients: an asynchronous one, on an event loop in a thread of its own."""
 
 import asyncio
 import threading
@@ -9,18 +9,22 @@ from typing import Any, Self, TypeVar, Unpack
 
 import uvloop
 
-from tollhouse.client.asynchronous import AsyncClient, CallOptions, RequestOptions, Settings
-from tollhouse.client.attesting import Attestation
+from tollhouse.client.asynchronous import AsyncClient
+from tollhouse.client.attestation import Attestation
+from tollhouse.client.base import BaseClient
 from tollhouse.client.errors import BadRequest, ConnectionFailed
 from tollhouse.client.messages import Params
-from tollhouse.client.responses import MAX_BYTES, AsyncStream, Head, Response
+from tollhouse.client.options import CallOptions, RequestOptions, SealedSettings, Settings
+from tollhouse.client.responses import Head, Response
+from tollhouse.client.sealed import AsyncSealedClient
+from tollhouse.client.streams import MAX_BYTES, AsyncStream
 from tollhouse.manifest.model import Tool
 
 T = TypeVar("T")
 
 
 class _LoopThread:
-    def __init__(self, client: AsyncClient) -> None:
+    def __init__(self, client: BaseClient) -> None:
         self._client = client
         self._loop = uvloop.new_event_loop()
         self._stopping = asyncio.Event()
@@ -80,7 +84,7 @@ class Stream(Head):
     """An answer whose body is still coming. Iterate over it, or `read` it."""
 
     def __init__(self, answer: AsyncStream, thread: _LoopThread) -> None:
-        super().__init__(answer._outcome)
+        super().__init__(answer.outcome)
         self._answer = answer
         self._thread = thread
 
@@ -98,7 +102,7 @@ class Client:
     def __init__(self, url: str, **settings: Unpack[Settings]) -> None:
         self._drive(AsyncClient(url, **settings))
 
-    def _drive(self, client: AsyncClient) -> None:
+    def _drive(self, client: BaseClient) -> None:
         self._client = client
         self._thread = _LoopThread(self._client)
         self._stop = weakref.finalize(self, self._thread.stop)
@@ -149,3 +153,10 @@ class Client:
             yield Stream(answer, self._thread)
         finally:
             self._thread.close_answer(answer)
+
+
+class SealedClient(Client):
+    """AsyncSealedClient's methods, blocking. Threads may share one."""
+
+    def __init__(self, url: str, session_key: str, **settings: Unpack[SealedSettings]) -> None:
+        self._drive(AsyncSealedClient(url, session_key, **settings))

@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
 
-from tollhouse.client.attesting import Attestation
+from tollhouse.client.attestation import Attestation
 from tollhouse.client.errors import BadRequest, ConsentRefused
 from tollhouse.manifest.model import Tool
 from tollhouse.manifest.money import in_both_units
@@ -23,7 +23,7 @@ class Offer:
 
     tool: Tool
     credits: int
-    attestation: Attestation
+    attestation: Attestation | None  # None in a sealed session, whose key was attested elsewhere
 
     def __str__(self) -> str:
         return in_both_units(self.credits)

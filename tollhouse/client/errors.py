@@ -1,11 +1,12 @@
 """What can go wrong with a call. Each error says whether the call may have been charged."""
 
-from typing import TYPE_CHECKING
+import os
+
+from OpenSSL import SSL
 
 from tollhouse.attestation.errors import TollhouseError
 
-if TYPE_CHECKING:
-    from tollhouse.client.responses import Response
+CLOSED_EARLY = "the connection was closed early"
 
 
 class BadRequest(TollhouseError, ValueError):
@@ -35,15 +36,14 @@ class OutcomeUnknown(TollhouseError):
         self.idempotency_key = idempotency_key
 
 
-class StatusError(TollhouseError):
-    """The answer is not a 2xx, so nothing was charged. `code` is set if the manager refused."""
-
-    def __init__(self, response: "Response") -> None:
-        super().__init__(f"{response.status}: {response.error}")
-        self.response = response
-        self.status = response.status
-        self.code = response.refusal
-
-
-class PaymentRefused(StatusError):
-    """The manager answered 402: there is no payer, or the payer is blocked."""
+def describe(error: BaseException) -> str:
+    """A failure of the network or of TLS, in a few words."""
+    if isinstance(error, TimeoutError):
+        return "timed out"
+    if isinstance(error, SSL.SysCallError | SSL.ZeroReturnError):
+        return CLOSED_EARLY
+    if isinstance(error, SSL.Error) and error.args and error.args[0]:
+        return str(error.args[0][0][-1])
+    if isinstance(error, OSError) and error.errno and error.errno > 0:
+        return os.strerror(error.errno)
+    return getattr(error, "strerror", None) or str(error)

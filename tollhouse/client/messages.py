@@ -1,8 +1,11 @@
 """Addresses and requests, checked and rendered before anything is sent."""
 
+import asyncio
+import functools
+import io
 import ipaddress
 import re
-from collections.abc import AsyncIterable, Iterable, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
@@ -12,9 +15,13 @@ import msgspec
 from tollhouse.client.errors import BadRequest
 from tollhouse.manifest.served import Served
 from tollhouse.wire.headers import is_well_formed
+from tollhouse.wire.sizes import KIB
 
 Body = bytes | str | Iterable[bytes] | AsyncIterable[bytes]
 Params = Mapping[str, Any]
+
+PIECE_BYTES = 256 * KIB
+WALLET_PROOF = "x-privasys-wallet-proof"
 
 # The client writes these itself. A caller's copy could pay behind its consent policy's back.
 _OURS = frozenset(
@@ -70,6 +77,13 @@ def split_url(url: str) -> tuple[Origin, str]:
     return origin, (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
 
 
+def bare_origin(url: str) -> Origin:
+    origin, path = split_url(url)
+    if path != "/":
+        raise BadRequest(f'a client takes a URL with no path: "https://{origin}"')
+    return origin
+
+
 def header_line(name: str, value: str) -> bytes:
     field = name.encode(errors="replace"), value.encode(errors="replace")
     if not is_well_formed(*field):
@@ -80,7 +94,7 @@ def header_line(name: str, value: str) -> bytes:
 class Message:
     """A request, less the headers that depend on the connection's attested price."""
 
-    __slots__ = ("body", "head", "method", "names", "target")
+    __slots__ = ("body", "body_taken", "head", "method", "names", "target")
 
     def __init__(
         self,
@@ -114,6 +128,7 @@ class Message:
             if "content-type" not in self.names:
                 self.head += b"Content-Type: application/json\r\n"
         self.body = _sendable(body)
+        self.body_taken = False  # a streamed body can be read only once
         if not isinstance(self.body, bytes):
             # The manager says 100 once the gate has passed the call, so a refusal consumes nothing.
             self.head += b"Transfer-Encoding: chunked\r\nExpect: 100-continue\r\n"
@@ -123,6 +138,25 @@ class Message:
     @property
     def path(self) -> str:
         return self.target.partition("?")[0]
+
+    async def pieces(self) -> AsyncIterator[bytes]:
+        body = self.body
+        if isinstance(body, bytes):
+            for start in range(0, len(body), PIECE_BYTES):
+                yield body[start : start + PIECE_BYTES]
+            return
+        self.body_taken = True
+        if isinstance(body, AsyncIterable):
+            async for piece in body:
+                yield piece
+            return
+        if isinstance(body, io.BufferedIOBase | io.RawIOBase):  # whose own iterator gives lines
+            body = iter(functools.partial(body.read, PIECE_BYTES), b"")
+        source = iter(body)
+        while (taken := await asyncio.to_thread(next, source, None)) is not None:
+            if not isinstance(taken, bytes | bytearray | memoryview):
+                raise BadRequest("a body's pieces must be bytes")
+            yield bytes(taken)
 
 
 def tool_request(served: Served | None, name: str, arguments: Params) -> tuple[str, str, object]:

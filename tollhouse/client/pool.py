@@ -1,25 +1,63 @@
-"""Attested connections to one origin. No other kind is ever handed out."""
+"""The transport of attested connections to one origin. No other kind is ever handed out."""
 
 import asyncio
 import time
-from dataclasses import dataclass
 
-from tollhouse.client.attesting import ATTEST_SECONDS, Attestation, Attester, LeafReplaced
-from tollhouse.client.errors import ConnectionFailed
-from tollhouse.client.messages import Origin
-from tollhouse.client.wire import WIRE_ERRORS, Wire, describe
+from OpenSSL import SSL
+
+from tollhouse.client.attestation import Attestation
+from tollhouse.client.attesting import ATTEST_SECONDS, Attester, LeafReplaced
+from tollhouse.client.connection import HttpConnection
+from tollhouse.client.errors import ConnectionFailed, describe
+from tollhouse.client.messages import Message, Origin
+from tollhouse.client.transport import AnswerHead, Request, ReuseFailed
 
 # A paid request that crosses the manager's own close, at 75 s, would have an unknown outcome.
 IDLE_SECONDS = 50
 
+# The app, and maybe its price, has been replaced. Only a new connection can prove how.
+_OUTDATED = ("misdirected", "approval_required", "approval_mismatch")
 
-@dataclass(eq=False, slots=True)
-class Link:
-    wire: Wire
-    attestation: Attestation
-    # By the wall clock, which unlike the monotonic one also runs while a laptop sleeps.
-    attested_at: float
-    idle_since: float = 0
+
+class AttestedConnection:
+    """A Lease, from `Pool.acquire` until `release`."""
+
+    def __init__(self, pool: "Pool", http: HttpConnection, attestation: Attestation) -> None:
+        self.http = http
+        self.attestation = attestation
+        self.served = attestation.served
+        # By the wall clock, which unlike the monotonic one also runs while a laptop sleeps.
+        self.attested_at = time.time()
+        self.idle_since = 0.0
+        self._pool = pool
+        self._outdated = False
+
+    @property
+    def reusable(self) -> bool:
+        return self.http.reusable and not self._outdated
+
+    async def prepare(self, request: Request) -> bool:
+        return self.reusable
+
+    async def send(self, request: Request) -> AnswerHead:
+        try:
+            head = await self.http.send(request)
+        except ConnectionError as error:
+            if self.idle_since:
+                raise ReuseFailed(describe(error)) from error
+            raise
+        self._outdated = head.headers.get("X-Tollhouse-Refusal") in _OUTDATED
+        # HEAD on a priced route is always answered with the price, as if approval were missing.
+        if self._outdated and request.message.method != "HEAD":
+            head.outdated = True
+            self._pool.drop_idle()
+        return head
+
+    async def read(self) -> bytes:
+        return await self.http.read()
+
+    def release(self) -> None:
+        self._pool.release(self)
 
 
 class Pool:
@@ -31,72 +69,75 @@ class Pool:
         self._attester = attester
         self._lifetime = lifetime
         self._places = asyncio.Semaphore(size)
-        self._idle: list[Link] = []
-        self._busy: set[Link] = set()
+        self._idle: list[AttestedConnection] = []
+        self._busy: set[AttestedConnection] = set()
         self._closed = False
 
-    async def acquire(self) -> Link:
+    def check(self, message: Message, wants_receipt: bool) -> None:
+        """Any call can go this way."""
+
+    async def acquire(self) -> AttestedConnection:
         await self._places.acquire()
         try:
-            link = self._take_idle() or await self._connect()
+            connection = self._take_idle() or await self._connect()
         except BaseException:
             self._places.release()
             raise
-        self._busy.add(link)
-        return link
+        self._busy.add(connection)
+        return connection
 
-    def release(self, link: Link, *, reuse: bool = True) -> None:
-        self._busy.remove(link)
+    def release(self, connection: AttestedConnection) -> None:
+        self._busy.remove(connection)
         self._places.release()
-        if reuse and link.wire.reusable and not self._closed:
-            link.idle_since = time.time()
-            self._idle.append(link)
+        if connection.reusable and not self._closed:
+            connection.idle_since = time.time()
+            self._idle.append(connection)
         else:
-            link.wire.drop()
+            connection.http.drop()
 
     def drop_idle(self) -> None:
         while self._idle:
-            self._idle.pop().wire.drop()
+            self._idle.pop().http.drop()
 
-    def close(self) -> None:
+    async def close(self) -> None:
         self._closed = True
         self.drop_idle()
-        for link in self._busy:
-            link.wire.drop()
+        for connection in self._busy:
+            connection.http.drop()
 
-    def _take_idle(self) -> Link | None:
+    def _take_idle(self) -> AttestedConnection | None:
         """Re-attests by replacing a connection, since only a handshake shows the current leaf."""
         now = time.time()
         while self._idle:
-            link = self._idle.pop()
-            fresh = 0 <= now - link.attested_at < self._lifetime
-            if fresh and now - link.idle_since < IDLE_SECONDS and link.wire.reusable:
-                return link
-            link.wire.drop()
+            connection = self._idle.pop()
+            fresh = 0 <= now - connection.attested_at < self._lifetime
+            if fresh and now - connection.idle_since < IDLE_SECONDS and connection.reusable:
+                return connection
+            connection.http.drop()
         return None
 
-    async def _connect(self) -> Link:
+    async def _connect(self) -> AttestedConnection:
         try:
             async with asyncio.timeout(ATTEST_SECONDS):
                 try:
                     return await self._attested()
                 except LeafReplaced:
                     return await self._attested()
-        except WIRE_ERRORS as error:
+        except (OSError, SSL.Error) as error:
             raise ConnectionFailed(f"cannot reach {self._address}: {describe(error)}") from error
 
-    async def _attested(self) -> Link:
+    async def _attested(self) -> AttestedConnection:
         self._check_open()
-        wire = await Wire.open(self._origin, self._address)
+        http = await HttpConnection.open(self._origin, self._address)
         try:
-            attestation = await self._attester.attest(wire)
+            attestation = await self._attester.attest(http)
             self._check_open()
-            if not wire.reusable:
+            if not http.reusable:
                 raise LeafReplaced(f"{self._origin} closes each connection once it is attested")
         except BaseException:
-            wire.drop()
+            http.drop()
             raise
-        return Link(wire, attestation, time.time())
+        return AttestedConnection(self, http, attestation)
 
     def _check_open(self) -> None:
         if self._closed:

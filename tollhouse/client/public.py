@@ -8,20 +8,19 @@ from tollhouse.attestation.receipts import Receipt, ReceiptError
 from tollhouse.attestation.sealed.channel import SealError
 from tollhouse.attestation.verify import VerificationError
 from tollhouse.client.asynchronous import AsyncClient
-from tollhouse.client.attesting import Attestation
-from tollhouse.client.blocking import Client, Stream
+from tollhouse.client.attestation import Attestation
+from tollhouse.client.blocking import Client, SealedClient, Stream
 from tollhouse.client.consent import Budget, Consent, Offer
 from tollhouse.client.errors import (
     BadRequest,
     ConnectionFailed,
     ConsentRefused,
     OutcomeUnknown,
-    PaymentRefused,
-    StatusError,
 )
-from tollhouse.client.responses import AsyncStream, Response
-from tollhouse.client.sealed import AsyncSealedClient, SealedClient
-from tollhouse.client.sealed_wire import SessionKeyChanged
+from tollhouse.client.gateway import SessionKeyChanged
+from tollhouse.client.responses import PaymentRefused, Response, StatusError
+from tollhouse.client.sealed import AsyncSealedClient
+from tollhouse.client.streams import AsyncStream
 from tollhouse.client.trust import TokenFile, verify_bundle
 from tollhouse.manifest.model import Tool
 

@@ -11,7 +11,6 @@ from tollhouse.attestation.receipts import (
     request_hasher,
     response_hasher,
 )
-from tollhouse.client.attesting import Attestation
 from tollhouse.client.consent import Offer
 from tollhouse.client.messages import Message
 
@@ -38,7 +37,9 @@ class ReceiptChecker:
         self._response.update(piece)
         self._keep(1, piece)
 
-    def bundle(self, compact: str, call_id: str | None, attestation: Attestation) -> Bundle:
+    def bundle(self, compact: str, call_id: str | None) -> Bundle:
+        if (attestation := self._offer.attestation) is None:
+            raise ReceiptError("only an attested connection can prove one")
         key, presented = attestation.leaf.public_key(), attestation.presented
         if not isinstance(key, ec.EllipticCurvePublicKey) or presented.manifest is None:
             raise ReceiptError("this leaf cannot sign receipts")

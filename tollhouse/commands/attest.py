@@ -7,7 +7,7 @@ import click
 from tollhouse.attestation.policy import Policy
 from tollhouse.attestation.sealed.session_key import SESSION_KEY_PATH, read_session_key
 from tollhouse.attestation.verify import VerificationError
-from tollhouse.client.attesting import Attestation
+from tollhouse.client.attestation import Attestation
 from tollhouse.client.blocking import Client
 from tollhouse.commands.display import echo_report, showing_failure
 from tollhouse.commands.options import NEW_FILE, Connection, connection_options, json_option
@@ -46,7 +46,7 @@ def _with_session_key(client: Client) -> tuple[Attestation, str | None]:
     if not (attestation.served and "sealed_billing" in attestation.served.document):
         return attestation, None
     response = client.request("GET", SESSION_KEY_PATH)
-    attestation = response.attestation
+    attestation = response.attestation or attestation
     return attestation, read_session_key(response.body, attestation.leaf) if response.ok else None
 
 

@@ -10,11 +10,11 @@ from pathlib import Path
 import click
 import msgspec
 
-from tollhouse.client.asynchronous import RequestOptions
 from tollhouse.client.blocking import Client, Stream
 from tollhouse.client.consent import Consent
 from tollhouse.client.errors import ConsentRefused, OutcomeUnknown
 from tollhouse.client.messages import split_url
+from tollhouse.client.options import RequestOptions
 from tollhouse.commands.display import echo_json, printable
 from tollhouse.commands.options import NEW_FILE, Connection, connection_options, json_option
 from tollhouse.manifest.money import in_both_units

@@ -9,9 +9,10 @@ from typing import Any, Unpack
 import click
 
 from tollhouse.attestation.errors import TollhouseError
-from tollhouse.client.asynchronous import AsyncClient, Settings
+from tollhouse.client.asynchronous import AsyncClient
 from tollhouse.client.blocking import Client
 from tollhouse.client.messages import split_url
+from tollhouse.client.options import Settings
 from tollhouse.client.trust import TokenFile
 from tollhouse.commands.display import printable
 

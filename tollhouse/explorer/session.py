@@ -1,7 +1,7 @@
 """What the page is told, and the calls that it orders. The token never leaves this process."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any, cast
+from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric import ec
 from msgspec import Struct
@@ -10,10 +10,10 @@ from tollhouse.attestation.errors import TollhouseError
 from tollhouse.attestation.receipts import ReceiptError, read_receipt
 from tollhouse.attestation.verify import VerificationError
 from tollhouse.client.asynchronous import AsyncClient
-from tollhouse.client.attesting import Attestation
+from tollhouse.client.attestation import Attestation
 from tollhouse.client.consent import Budget, Consent, Offer
 from tollhouse.client.errors import BadRequest, OutcomeUnknown
-from tollhouse.client.responses import AsyncStream
+from tollhouse.client.streams import AsyncStream
 from tollhouse.manifest.invocation import callable_tools
 from tollhouse.manifest.mcp_catalogue import object_schema
 from tollhouse.manifest.model import Tool
@@ -84,7 +84,8 @@ class Session:
             raise BadRequest(f"the arguments cannot be sent: {error}") from None
 
         async def was_approved(offer: Offer) -> bool:
-            return (offer.credits, _edition(offer.attestation)) == (order.approved, order.edition)
+            edition = offer.attestation and _edition(offer.attestation)
+            return (offer.credits, edition) == (order.approved, order.edition)
 
         return await self._client.open(
             method,
@@ -148,6 +149,8 @@ def _charge(answer: AsyncStream) -> Event:
         bundle = answer.bundle
     except ReceiptError as error:
         return charge | {"no_receipt": str(error)}
-    key = cast(ec.EllipticCurvePublicKey, answer.attestation.leaf.public_key())
+    key = answer.attestation and answer.attestation.leaf.public_key()
+    if not isinstance(key, ec.EllipticCurvePublicKey):
+        raise TypeError("a checked receipt must have an attested ECDSA key")
     receipt = read_receipt(bundle.receipt, key).document()
     return charge | {"receipt": receipt, "bundle": bundle.to_json().decode()}

@@ -3,6 +3,8 @@
 import asyncio
 import ssl
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import aiohttp
@@ -20,8 +22,9 @@ from tollhouse.attestation.sealed.channel import (
     SealError,
     SessionKeys,
 )
-from tollhouse.client.errors import ConnectionFailed
-from tollhouse.client.wire import WIRE_ERRORS, describe, read_all
+from tollhouse.client.errors import CLOSED_EARLY, ConnectionFailed, describe
+from tollhouse.client.messages import Origin
+from tollhouse.client.transport import read_all
 
 BOOTSTRAP_SECONDS = 30
 _BOOTSTRAP_BYTES = 16 * 1024
@@ -42,11 +45,21 @@ class Unproven(ConnectionError):
         self.status = status  # of an unsealed answer, and so only the gateway's word
 
 
-def explain(error: BaseException) -> str:
-    cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
-    if isinstance(cause, ssl.SSLError):  # whose errno is not the system's
-        return f"TLS failed: {getattr(cause, 'verify_message', None) or cause.reason}"
-    return describe(cause)
+@contextmanager
+def _as_os_errors() -> Iterator[None]:
+    """Gives aiohttp's failures the type and the words that those of a connection have."""
+    try:
+        yield
+    except TimeoutError:
+        raise
+    except aiohttp.ClientConnectorError as error:
+        cause = error.__cause__
+        if isinstance(cause, ssl.SSLError):  # whose errno is not the system's
+            reason = getattr(cause, "verify_message", None) or cause.reason
+            raise ConnectionError(f"TLS failed: {reason}") from error
+        raise ConnectionError(describe(cause or error)) from error
+    except aiohttp.ClientError as error:
+        raise ConnectionError(CLOSED_EARLY) from error
 
 
 class _Opened(msgspec.Struct):
@@ -75,16 +88,36 @@ class Session:
 
 
 class Gateway:
-    def __init__(self, http: aiohttp.ClientSession, base: str, pin: bytes, voucher: object) -> None:
-        self.http = http
-        self._base = base
+    def __init__(
+        self, origin: Origin, tls: ssl.SSLContext, max_connections: int, pin: bytes, voucher: object
+    ) -> None:
+        self._base = f"https://{origin}"
+        self._tls = tls
+        self._max_connections = max_connections
+        self._connections: aiohttp.ClientSession | None = None
+        self._closed = False
         self._pin = pin
         self._voucher = voucher
         self._session: Session | None = None
         self._opening = asyncio.Lock()
 
+    async def close(self) -> None:
+        self._closed = True
+        if self._connections:
+            await self._connections.close()
+
+    def _http(self) -> aiohttp.ClientSession:
+        if self._connections is None:  # aiohttp wants to be made on the loop that will run it
+            self._connections = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(ssl=self._tls, limit=self._max_connections),
+                cookie_jar=aiohttp.DummyCookieJar(),
+            )
+        return self._connections
+
     async def session(self) -> Session:
         async with self._opening:
+            if self._closed:
+                raise ConnectionFailed("the client is closed")
             if self._session is None or not self._session.usable:
                 self._session = await self._bootstrap()
             return self._session
@@ -94,21 +127,22 @@ class Gateway:
         ours = new_key()
         ask = {"sdk_pub": b64u(sealed.point_of(ours.public_key()))}
         try:
-            async with self.http.post(
-                self._base + sealed.BOOTSTRAP_PATH,
-                json=ask | ({"encauth": self._voucher} if self._voucher else {}),
-                allow_redirects=False,
-                timeout=aiohttp.ClientTimeout(BOOTSTRAP_SECONDS),
-            ) as answer:
-                if answer.status != 200:
-                    raise Unproven(f"it answered {answer.status}")
-                body = await read_all(answer.content, _BOOTSTRAP_BYTES)
+            with _as_os_errors():
+                async with self._http().post(
+                    self._base + sealed.BOOTSTRAP_PATH,
+                    json=ask | ({"encauth": self._voucher} if self._voucher else {}),
+                    allow_redirects=False,
+                    timeout=aiohttp.ClientTimeout(BOOTSTRAP_SECONDS),
+                ) as answer:
+                    if answer.status != 200:
+                        raise Unproven(f"it answered {answer.status}")
+                    body = await read_all(answer.content.readany, _BOOTSTRAP_BYTES)
             opened = msgspec.json.decode(body, type=_Opened)
             keys = SessionKeys.agree(ours, sealed.key_at(self._pin), from_b64u(opened.session_id))
             if not keys.usable:
                 raise Unproven("its session id is not safe to use")
-        except (*WIRE_ERRORS, ValueError, RecursionError) as error:
-            message = f"cannot open a sealed session with {self._base}: {explain(error)}"
+        except (OSError, ValueError, RecursionError) as error:
+            message = f"cannot open a sealed session with {self._base}: {describe(error)}"
             raise ConnectionFailed(message) from error
         if opened.enc_pub != b64u(self._pin):
             raise SessionKeyChanged(
@@ -131,7 +165,7 @@ class Gateway:
         body: bytes,
         timeout: float,
     ) -> "SealedAnswer":
-        """Raises one of WIRE_ERRORS, after which the enclave may or may not have the request."""
+        """Raises OSError, after which the enclave may or may not have the request."""
         target = sealed.marked(target)
         context = sealed.context_of(method, target, session.id)
         counter, sent_at = session.channel.next_counter, time.time()
@@ -142,21 +176,24 @@ class Gateway:
         }
         if method == "GET":
             headers["X-Privasys-Sealed"], envelope = b64u(envelope), b""
+        limits = aiohttp.ClientTimeout(sock_connect=BOOTSTRAP_SECONDS, sock_read=timeout)
         session.unanswered.add(counter)
         try:
-            outer = await self.http.request(
-                method,
-                URL(self._base + target, encoded=True),
-                headers=headers,
-                data=envelope or None,
-                allow_redirects=False,
-                timeout=aiohttp.ClientTimeout(sock_connect=BOOTSTRAP_SECONDS, sock_read=timeout),
-            )
+            with _as_os_errors():
+                outer = await self._http().request(
+                    method,
+                    URL(self._base + target, encoded=True),
+                    headers=headers,
+                    data=envelope or None,
+                    allow_redirects=False,
+                    timeout=limits,
+                )
         finally:
             session.unanswered.discard(counter)
         answer = SealedAnswer(outer, session.channel, context, head.id)
         try:
-            await answer.read_head()
+            with _as_os_errors():
+                await answer.read_head()
         except BaseException:
             session.ended = True
             answer.close()
@@ -186,7 +223,7 @@ class SealedAnswer:
         outer = self._outer
         try:
             if outer.content_type == sealed.SINGLE_TYPE:
-                envelope = await read_all(outer.content, sealed.MAX_ENVELOPE_BYTES)
+                envelope = await read_all(outer.content.readany, sealed.MAX_ENVELOPE_BYTES)
                 text, self._rest = sealed.split_head(self._open(envelope))
             elif outer.content_type == sealed.STREAM_TYPE:
                 text = await self._frame(sealed.HEAD)
@@ -203,10 +240,11 @@ class SealedAnswer:
             for name, value in head.headers.items()
         )
 
-    async def readany(self) -> bytes:
+    async def read(self) -> bytes:
         while self._rest is None:
-            if piece := await self._frame(sealed.DATA, sealed.END):
-                return piece
+            with _as_os_errors():
+                if piece := await self._frame(sealed.DATA, sealed.END):
+                    return piece
         piece, self._rest = self._rest, b""
         return piece
 

@@ -1,0 +1,212 @@
+"""The flow of every call, on either transport: price, consent, key, send, settle."""
+
+import secrets
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import msgspec
+
+from tollhouse.client.consent import Consent, Hold, Offer
+from tollhouse.client.credentials import Token, authorization_line, credentials_in, payer_of
+from tollhouse.client.errors import (
+    BadRequest,
+    ConnectionFailed,
+    ConsentRefused,
+    OutcomeUnknown,
+    describe,
+)
+from tollhouse.client.messages import WALLET_PROOF, Message, Origin, header_line
+from tollhouse.client.options import RequestOptions, check_names, checked_timeout
+from tollhouse.client.receipt_checker import ReceiptChecker
+from tollhouse.client.responses import Outcome, PaymentRefused, Response
+from tollhouse.client.streams import AsyncStream
+from tollhouse.client.transport import AnswerHead, Lease, Request, ReuseFailed, Transport
+from tollhouse.manifest.routes import BadPath, route_key
+from tollhouse.wire.price import price_text
+
+ATTEMPTS = 4  # each after a refusal that proves the app never got the request
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """What all the calls of one client share."""
+
+    origin: Origin
+    transport: Transport
+    token: Token | None
+    consent: Consent
+    timeout: float
+
+
+class Call:
+    """One request, up to the head of its answer. The stream that it returns settles the rest."""
+
+    def __init__(self, caller: Caller, method: str, path: str, options: RequestOptions) -> None:
+        check_names(options, RequestOptions.__optional_keys__)
+        self._caller = caller
+        self._timeout = checked_timeout(options.get("timeout"), caller.timeout)
+        self._consent = options.get("consent") or caller.consent
+        self._headers = options.get("headers")
+        self._wants_receipt = options.get("receipt", False)
+        self._key = options.get("idempotency_key")
+        if self._key == "":  # as from an unset variable in a script's retry
+            raise BadRequest("the idempotency key is empty")
+        self._message = Message(
+            caller.origin,
+            method,
+            path,
+            params=options.get("params"),
+            headers=self._headers,
+            json=options.get("json", msgspec.UNSET),
+            body=options.get("body", b""),
+        )
+        caller.transport.check(self._message, self._wants_receipt)
+        self._hold: Hold | None = None
+        self._payer: Hashable = None
+
+    async def run(self) -> AsyncStream:
+        try:
+            answer = await self._final_answer()
+        except BaseException:
+            self._withdraw()
+            raise
+        if answer.status == 402 and answer.refusal and self._message.method != "HEAD":
+            raise PaymentRefused(await answer.read())
+        return answer
+
+    async def _final_answer(self) -> AsyncStream:
+        attempts_left = ATTEMPTS
+        while True:
+            attempts_left -= 1
+            lease, request = await self._approved_request()
+            checker = self._receipt_checker(request)
+            try:
+                head = await self._send(lease, request)
+            except OSError as error:
+                if isinstance(error, ReuseFailed) and attempts_left and self._is_harmless():
+                    continue
+                reason = f"no answer from {self._caller.origin}: {describe(error)}"
+                raise OutcomeUnknown(reason, self._key) from error
+            if not (head.outdated and attempts_left):
+                return self._stream(lease, head, checker)
+            # The app has been replaced. The approval stands if the next lease proves its price.
+            lease.release()
+            if self._message.body_taken:
+                raise ConnectionFailed(
+                    "the app was replaced, and a streamed body cannot be sent again; "
+                    "nothing was charged"
+                )
+
+    # Price, consent and key.
+
+    async def _approved_request(self) -> tuple[Lease, Request]:
+        """A lease whose proven price is approved, and what to send on it."""
+        for _ in range(ATTEMPTS):
+            lease = await self._caller.transport.acquire()
+            try:
+                offer = self._offer(lease)
+                own = "authorization" in self._message.names
+                authorization = b"" if own else await authorization_line(self._caller.token)
+                self._withdraw_if_changed(offer, authorization)
+                unapproved = None if self._hold else offer
+                if unapproved and (not self._consent.ask or self._may_be_exempt(unapproved)):
+                    await self._approve(unapproved)
+                    unapproved = None
+                if not unapproved:
+                    lines = authorization + self._payment_lines()
+                    request = Request(self._message, self._timeout, lines, self._hold is not None)
+                    if await lease.prepare(request):
+                        return lease, request
+            except BaseException:
+                lease.release()
+                raise
+            lease.release()
+            if unapproved:  # a person may take minutes, so no connection waits for the answer
+                await self._approve(unapproved)
+        raise ConnectionFailed(f"the price or the connection changed {ATTEMPTS} times in a row")
+
+    def _offer(self, lease: Lease) -> Offer | None:
+        if (served := lease.served) is None:
+            return None
+        try:
+            route = served.manifest.route(route_key(self._message.path))
+        except BadPath as error:
+            raise BadRequest(str(error)) from None
+        tool, price = route.priced, route.price_for(self._message.method)
+        return Offer(tool, price.credits, lease.attestation) if tool and price else None
+
+    async def _approve(self, offer: Offer) -> None:
+        self._key = self._key or secrets.token_hex(16)
+        call = self._caller.origin, self._message.method, self._message.target, self._key
+        try:
+            self._hold = await self._consent.approve(offer, (*call, self._payer))
+        except ConsentRefused:
+            if not self._may_be_exempt(offer):
+                raise
+
+    def _may_be_exempt(self, offer: Offer) -> bool:
+        """Sent with no approval, such a call is free or refused, and never charged."""
+        price = offer.tool.price
+        return WALLET_PROOF in self._message.names and price is not None and price.free_for_wallet
+
+    def _withdraw_if_changed(self, offer: Offer | None, authorization: bytes) -> None:
+        """An approval is for one price and one payer."""
+        payer = payer_of(authorization, self._headers) if offer else None
+        same_terms = offer and self._hold and offer.same_terms(self._hold.offer)
+        if not (same_terms and payer == self._payer):
+            self._withdraw()
+        self._payer = payer
+
+    def _withdraw(self) -> None:
+        if self._hold:
+            self._hold.not_charged()  # unless it has already ended as unknown
+            self._hold = None
+
+    def _payment_lines(self) -> bytes:
+        lines = header_line("Idempotency-Key", self._key) if self._key else b""
+        # With a wallet's proof and no header, a Wasm app would take an approval from the body.
+        if self._hold or WALLET_PROOF in self._message.names:
+            approved = price_text(self._hold.offer.credits if self._hold else 0)
+            lines += b"X-Billing-Approved: %s\r\n" % approved.encode()
+        if self._hold and self._wants_receipt:
+            lines += b"X-Billing-Receipt: request\r\n"
+        return lines
+
+    # Send and settle.
+
+    def _receipt_checker(self, request: Request) -> ReceiptChecker | None:
+        if not (self._hold and self._wants_receipt):
+            return None
+        checker = ReceiptChecker(self._message, self._hold.offer)
+        request.observe = checker.sent
+        return checker
+
+    async def _send(self, lease: Lease, request: Request) -> AnswerHead:
+        try:
+            return await lease.send(request)
+        except BaseException:
+            lease.release()
+            if self._hold:
+                self._hold.unknown()
+            raise
+
+    def _is_harmless(self) -> bool:
+        """Whether the request may be sent again, though the app may have got it."""
+        free_read = self._hold is None and self._message.method in ("GET", "HEAD")
+        return free_read and not self._message.body_taken
+
+    def _stream(
+        self, lease: Lease, head: AnswerHead, checker: ReceiptChecker | None
+    ) -> AsyncStream:
+        outcome = Outcome(head.status, head.headers, lease.attestation, self._key)
+        if self._wants_receipt:
+            outcome.bundle = "the call was not charged"
+        answer = AsyncStream(outcome, lease, self._hold, checker, self._fetch)
+        if self._hold and head.repeated and answer.replayed:
+            self._hold.unknown()  # its fee may be the first copy's, and not an earlier call's
+        return answer
+
+    async def _fetch(self, path: str) -> Response:
+        """As the payer, who may have been named by a header of this call's own."""
+        call = Call(self._caller, "GET", path, {"headers": credentials_in(self._headers)})
+        return await (await call.run()).read()

@@ -1,0 +1,108 @@
+"""An answer as it is read. How the reading ends settles the call."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from tollhouse.attestation.errors import TollhouseError
+from tollhouse.attestation.receipts import ReceiptError
+from tollhouse.client.consent import Hold
+from tollhouse.client.errors import OutcomeUnknown, describe
+from tollhouse.client.receipt_checker import ReceiptChecker
+from tollhouse.client.responses import Head, Outcome, Response
+from tollhouse.client.transport import Lease
+from tollhouse.wire.sizes import MIB
+
+MAX_BYTES = 256 * MIB
+
+
+class AsyncStream(Head):
+    """An answer whose body is still coming. Iterate over it, or `read` it."""
+
+    def __init__(
+        self,
+        outcome: Outcome,
+        lease: Lease,
+        hold: Hold | None,
+        checker: ReceiptChecker | None,
+        fetch: Callable[[str], Awaitable[Response]],
+    ) -> None:
+        super().__init__(outcome)
+        self._lease: Lease | None = lease
+        self._hold = hold
+        self._checker = checker
+        self._fetch = fetch
+        self._complete = False
+        if hold and not (self.ok and self.charged):
+            hold.not_charged()
+            self._hold = self._checker = None
+        if self._checker:
+            self._checker.answered(self.status)
+            outcome.bundle = "the answer has not been read to its end"
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        while piece := await self.next_piece():
+            yield piece
+
+    async def next_piece(self) -> bytes:
+        """What has arrived, as soon as anything has; b"" at the end."""
+        if self._lease is None:
+            if self._complete:
+                return b""
+            raise OutcomeUnknown("the answer was closed before its end", self.idempotency_key)
+        try:
+            piece = await self._lease.read()
+        except OSError as error:
+            # If the app broke off there is no fee; if the network did, there is.
+            if self._hold:
+                self._hold.unknown()
+            self.close()
+            reason = f"the answer broke off: {describe(error)}"
+            raise OutcomeUnknown(reason, self.idempotency_key) from error
+        if self._checker:
+            self._checker.received(piece)
+        if not piece:
+            self._complete = True
+            self.close()
+            if self._checker:
+                await self._collect_receipt(self._checker)
+        return piece
+
+    async def read(self, max_bytes: int = MAX_BYTES) -> Response:
+        """The rest of the body."""
+        pieces, size = [], 0
+        try:
+            while piece := await self.next_piece():
+                pieces.append(piece)
+                if (size := size + len(piece)) > max_bytes:
+                    reason = f"the answer is larger than {max_bytes} bytes; stream it instead"
+                    raise OutcomeUnknown(reason, self.idempotency_key)
+        finally:
+            self.close()
+        return Response(self.outcome, b"".join(pieces))
+
+    def close(self) -> None:
+        """Hanging up on a paid answer does not cancel its fee."""
+        if self._lease is not None:
+            lease, self._lease = self._lease, None
+            lease.release()
+            if self._hold:
+                self._hold.charged(replayed=self.replayed)
+
+    async def _collect_receipt(self, checker: ReceiptChecker) -> None:
+        try:
+            compact = self.headers.get("X-Billing-Receipt") or await self._fetch_receipt()
+            self.outcome.bundle = checker.bundle(compact, self.call_id)
+        except TollhouseError as error:
+            self.outcome.bundle = str(error)
+
+    async def _fetch_receipt(self) -> str:
+        # The manager signs after it has sent the last byte, so we may be a moment early.
+        for pause in (0, 0.05, 0.5):
+            await asyncio.sleep(pause)
+            response = await self._fetch(f"/__privasys/receipts/{self.call_id}")
+            if response.status != 404:
+                break
+        try:
+            return str(response.raise_for_status().json()["receipt"])
+        except (ValueError, LookupError, TypeError) as error:
+            raise ReceiptError("the manager's answer holds none") from error
