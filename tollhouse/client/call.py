@@ -1,8 +1,7 @@
 """The flow of every call, on either transport: price, consent, key, send, settle."""
 
-import secrets
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -15,6 +14,7 @@ from tollhouse.client.errors import (
     OutcomeUnknown,
     describe,
 )
+from tollhouse.client.key_series import IdleSeries, SeriesKey
 from tollhouse.client.messages import WALLET_PROOF, Message, Origin, header_line
 from tollhouse.client.options import RequestOptions, check_names, checked_timeout
 from tollhouse.client.receipt_checker import ReceiptChecker
@@ -36,6 +36,7 @@ class Caller:
     token: Token | None
     consent: Consent
     timeout: float
+    idle_series: IdleSeries = field(default_factory=IdleSeries)
 
 
 class Call:
@@ -63,12 +64,16 @@ class Call:
         caller.transport.check(self._message, self._wants_receipt)
         self._hold: Hold | None = None
         self._payer: Hashable = None
+        self._own_key: SeriesKey | None = None  # never the user's, whatever form that has
+        self._sent = False
 
     async def run(self) -> AsyncStream:
         try:
             answer = await self._final_answer()
         except BaseException:
             self._withdraw()
+            if self._own_key and not self._sent:
+                self._caller.idle_series.give_back_unsent(self._own_key)
             raise
         if answer.status == 402 and answer.refusal and self._message.method != "HEAD":
             raise PaymentRefused(await answer.read())
@@ -136,7 +141,9 @@ class Call:
         return Offer(tool, price.credits, lease.attestation) if tool and price else None
 
     async def _approve(self, offer: Offer) -> None:
-        self._key = self._key or secrets.token_hex(16)
+        if self._key is None:
+            self._own_key = self._caller.idle_series.take()
+            self._key = self._own_key.text
         call = self._caller.origin, self._message.method, self._message.target, self._key
         try:
             self._hold = await self._consent.approve(offer, (*call, self._payer))
@@ -182,6 +189,7 @@ class Call:
         return checker
 
     async def _send(self, lease: Lease, request: Request) -> AnswerHead:
+        self._sent = True
         try:
             return await lease.send(request)
         except BaseException:
@@ -201,10 +209,14 @@ class Call:
         outcome = Outcome(head.status, head.headers, lease.attestation, self._key)
         if self._wants_receipt:
             outcome.bundle = "the call was not charged"
-        answer = AsyncStream(outcome, lease, self._hold, checker, self._fetch)
+        answer = AsyncStream(outcome, lease, self._hold, checker, self._fetch, self._release_key)
         if self._hold and head.repeated and answer.replayed:
             self._hold.unknown()  # its fee may be the first copy's, and not an earlier call's
         return answer
+
+    def _release_key(self) -> None:
+        if self._own_key:
+            self._caller.idle_series.give_back_answered(self._own_key)
 
     async def _fetch(self, path: str) -> Response:
         """As the payer, who may have been named by a header of this call's own."""

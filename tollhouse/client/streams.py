@@ -25,12 +25,14 @@ class AsyncStream(Head):
         hold: Hold | None,
         checker: ReceiptChecker | None,
         fetch: Callable[[str], Awaitable[Response]],
+        release_key: Callable[[], None],
     ) -> None:
         super().__init__(outcome)
         self._lease: Lease | None = lease
         self._hold = hold
         self._checker = checker
         self._fetch = fetch
+        self._release_key = release_key
         self._complete = False
         if hold and not (self.ok and self.charged):
             hold.not_charged()
@@ -60,11 +62,13 @@ class AsyncStream(Head):
             raise OutcomeUnknown(reason, self.idempotency_key) from error
         if self._checker:
             self._checker.received(piece)
-        if not piece:
+        if not (piece or self._complete):  # once, even if two readers were waiting
             self._complete = True
             self.close()
             if self._checker:
                 await self._collect_receipt(self._checker)
+            if self._hold:  # so it is a charged 2xx, of which nothing more will be asked
+                self._release_key()
         return piece
 
     async def read(self, max_bytes: int = MAX_BYTES) -> Response:
