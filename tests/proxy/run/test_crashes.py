@@ -6,14 +6,18 @@ import os
 import random
 import signal
 import socket
+import tempfile
 import time
+from pathlib import Path
 
 import aiohttp
 import pytest
 
+from tests.proxy.run.stalls import Stalls, favour
 from tests.support.manager import children_of, eventually, is_running
 
 LOSS_BOUND_SECONDS = 0.1
+CALLERS = 8
 
 
 async def call_until_refused(manager, answered):
@@ -27,20 +31,25 @@ async def call_until_refused(manager, answered):
                     answered[answer.headers["X-Billing-Call-Id"]] = time.monotonic()
 
     async with aiohttp.ClientSession(headers=manager.approval()) as session:
-        await asyncio.gather(*(caller(session) for _ in range(8)))
+        await asyncio.gather(*(caller(session) for _ in range(CALLERS)))
 
 
-async def signal_under_load(manager, how, delay, seen):
-    """The answers that arrived, those that a pull had already shown, and the time of the signal."""
+async def start_load(manager, seen):
+    """The answers as they arrive, and the task that gets them. A pull has shown the first few."""
     answered = {}
     load = asyncio.create_task(call_until_refused(manager, answered))
     await asyncio.to_thread(eventually, lambda: answered)
     note(await asyncio.to_thread(manager.fees), seen)
-    await asyncio.sleep(delay)
-    signalled = time.monotonic()
-    manager.stop(how) if how == signal.SIGKILL else await asyncio.to_thread(manager.stop, how)
-    await load
-    return answered, signalled
+    return answered, load
+
+
+async def let_run(stalls, seconds):
+    """Stalls do not count, so a busy machine does not soften the test, though a swamped one may."""
+    began = time.monotonic()
+    stalls.sample()
+    while stalls.unhindered_since(began) < seconds and time.monotonic() - began < 4 * seconds:
+        await asyncio.sleep(0.01)
+        stalls.sample()
 
 
 def note(fees, seen):
@@ -53,17 +62,39 @@ def worker_pids(manager):
     return [line["pid"] for line in manager.logged("worker_started")]
 
 
+@pytest.fixture
+def state_in_memory():
+    """The bound is promised on a disk that syncs within 40 ms, which a shared one may not."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield folder
+
+
+@pytest.fixture
+def quick_starts(monkeypatch, tmp_path):
+    """Where bytecode is not kept, much of each start would go on compiling."""
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path))
+
+
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("workers", [1, 2])
-async def test_sigkill_at_random_points(deploy, workers):
+async def test_sigkill_at_random_points(quick_starts, state_in_memory, deploy, workers):
+    """No kill loses a fee that the manager has had 100 ms to store, not counting its stalls."""
     chance = random.Random(workers)
-    manager = deploy(workers=workers)
-    seen, within_bound = {}, 0
-    for _ in range(50):
+    manager = deploy(start=False, workers=workers, state_dir=state_in_memory)
+    manager.ca = Path(state_in_memory, "ca.crt")
+    manager.start()
+    seen = {}
+    for kill in range(50):
         pids, already = worker_pids(manager), len(seen)
-        answered, killed = await signal_under_load(
-            manager, signal.SIGKILL, chance.random() / 4, seen
-        )
+        processes = {manager.process.pid, *pids}
+        favour(processes)
+        stalls = Stalls(processes)
+        answered, load = await start_load(manager, seen)
+        await let_run(stalls, chance.random() / 4)
+        manager.kill()
+        before_kill = len(answered)
+        await load
         eventually(lambda pids=pids: not any(map(is_running, pids)))
         pulled = set(list(seen.values())[already:])
         fees = manager.start().fees()
@@ -71,18 +102,22 @@ async def test_sigkill_at_random_points(deploy, workers):
         charged = {fee["call_id"] for fee in fees}
         assert pulled <= charged <= answered.keys()
         lost = [when for call_id, when in answered.items() if call_id not in charged]
-        within_bound += killed - min(lost, default=killed) <= LOSS_BOUND_SECONDS
+        oldest = max(map(stalls.unhindered_since, lost), default=0)
+        assert oldest <= LOSS_BOUND_SECONDS, f"kill {kill} lost {len(lost)} fees"
+        # Each caller had a call in flight, and may get in one more before its worker notices.
+        assert len(answered) - before_kill <= 2 * CALLERS
         manager.acknowledge_all()
     assert sorted(seen) == list(range(1, len(seen) + 1))
-    # A busy test machine can hold up any one sync for longer than the bound.
-    assert within_bound >= 40
 
 
 @pytest.mark.parametrize("workers", [1, 2])
 async def test_sigterm_loses_nothing(deploy, workers):
     manager = deploy(workers=workers)
     for delay in (0, 0.05, 0.2):
-        answered, _ = await signal_under_load(manager, signal.SIGTERM, delay, {})
+        answered, load = await start_load(manager, {})
+        await asyncio.sleep(delay)
+        await asyncio.to_thread(manager.stop)
+        await load
         assert manager.process.returncode == 0
         assert {fee["call_id"] for fee in manager.start().fees()} == answered.keys()
         manager.acknowledge_all()
