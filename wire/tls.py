@@ -237,8 +237,15 @@ class TlsTransport(asyncio.Transport):
     def _say_goodbye(self) -> None:
         if self._closed:
             return
+        self._await_room(None)
         with contextlib.suppress(SSL.Error, OSError):
-            self.tls.shutdown()
+            try:
+                self.tls.shutdown()
+            except SSL.WantWriteError:
+                self.blocked_since = self._loop.time()
+                self._await_room(self._say_goodbye)
+                return
+            self.blocked_since = None
             if self._lingering:
                 self._socket.shutdown(socket.SHUT_WR)
                 self._loop.add_reader(self._descriptor, self._discard)

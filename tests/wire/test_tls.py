@@ -244,6 +244,22 @@ async def test_close_first_sends_what_is_unsent(peer):
     assert await peer.heard.lost() is None
 
 
+async def test_close_notify_waits_for_room_in_the_kernel(new_peer, monkeypatch):
+    def unix_pair():  # which holds the same number of writes each time, as TCP does not
+        pair = socket.socketpair()
+        for sock in pair:
+            sock.setblocking(False)
+        return pair
+
+    monkeypatch.setattr("tests.wire.peers.socket_pair", unix_pair)
+    gauge, peer = await new_peer().handshake(), await new_peer().handshake()
+    while gauge.transport.write(b"x") or "pause" not in gauge.heard.events:
+        peer.transport.write(b"x")
+    peer.transport.close()
+    assert await peer.receive() == "close_notify"
+    assert await peer.heard.lost() is None
+
+
 async def test_lingering_lets_the_answer_reach_a_peer_that_is_still_sending(peer):
     peer.transport.write(b"refused")
     peer.transport.linger()
