@@ -9,7 +9,7 @@ import secrets
 
 LAST_NUMBER = 10**15 - 1
 
-_SERIES_KEY = re.compile(rb"th1\.([0-9a-f]{32})\.(0|[1-9][0-9]{0,14})\.[0-9a-f]{32}")
+_SERIES_KEY = re.compile(rb"th1_([0-9a-f]{32})_(0|[1-9][0-9]{0,14})_[0-9a-f]{32}")
 
 
 def new_series() -> str:
@@ -18,7 +18,7 @@ def new_series() -> str:
 
 def series_key(series: str, number: int) -> str:
     """Its last part is new each time, so one key does not give away the others of its series."""
-    return f"th1.{series}.{number}.{secrets.token_hex(16)}"
+    return f"th1_{series}_{number}_{secrets.token_hex(16)}"
 
 
 def read_series(key: bytes) -> tuple[bytes, int] | None:

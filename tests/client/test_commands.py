@@ -118,7 +118,7 @@ def test_an_unknown_outcome_says_how_to_retry(manager, trusting):
     finish = threading.Event()
     manager.app.script = lambda seen: (finish.wait(60), seen.answer())
     call = ("call", f"{manager.url}/browse", *trusting, "--max-price", 5000)
-    advice = re.search(r"(--idempotency-key) (\S+)", run(*call, "--timeout", 0.2).stderr)
+    advice = re.search(r"(--idempotency-key) (\w+)", run(*call, "--timeout", 0.2).stderr)
     finish.set()
     eventually(manager.fees)
     assert "Already charged" in run(*call, *advice.groups()).stderr

@@ -20,12 +20,12 @@ def test_a_key_is_read_as_it_was_made_and_is_never_the_same(number):
     [
         HEX,
         f"th2.{HEX}.1.{HEX}",
-        f"th1.{HEX.upper()}.1.{HEX}",
-        f"th1.{HEX[1:]}.1.{HEX}",
-        f"th1.{HEX}.1.{HEX}0",
-        f"th1.{HEX}.1.{HEX}\n",
-        f"th1.{HEX}.1",
-        *(f"th1.{HEX}.{number}.{HEX}" for number in ("", "01", "-1", "1_0", LAST_NUMBER + 1)),
+        f"th1_{HEX.upper()}_1_{HEX}",
+        f"th1_{HEX[1:]}_1_{HEX}",
+        f"th1_{HEX}_1_{HEX}0",
+        f"th1_{HEX}_1_{HEX}\n",
+        f"th1_{HEX}_1",
+        *(f"th1_{HEX}_{number}_{HEX}" for number in ("", "01", "-1", "1e0", LAST_NUMBER + 1)),
     ],
 )
 def test_any_other_key_is_an_ordinary_one(key):
