@@ -1,18 +1,17 @@
 """Which headers cross the proxy, in each direction."""
 
+import functools
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import compress
+from operator import itemgetter
 
 Headers = Sequence[tuple[bytes, bytes]]
 
 JSON = (b"Content-Type", b"application/json")
 PLAIN = (b"Content-Type", b"text/plain; charset=utf-8")
 NO_STORE = (b"Cache-Control", b"no-store")
-
-# What becomes of a request header. They combine, and zero means that it is dropped.
-_READ = 1
-_PASS = 2
-_REFUSE = 4
 
 # RFC 9110, section 7.6.1. Each side of the proxy does its own framing.
 _HOP_BY_HOP = frozenset(
@@ -31,7 +30,6 @@ _SINGLE = frozenset(
     b"content-length content-location content-range content-type etag host max-forwards server"
     b" transfer-encoding user-agent".split()
 )
-_READ_AND_PASSED = _SINGLE | {b"origin"}
 # An app would take these for our word, or would route by them instead of the path that we priced.
 _FORGED = re.compile(
     rb"forwarded|x-(original-url|rewrite-url|real-ip|(billing|forwarded|tollhouse)-.*"
@@ -47,47 +45,52 @@ _TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 
 
+_name, _value = itemgetter(0), itemgetter(1)
+
+
 class BadHeader(ValueError):
     """The message names the header, and never quotes its value."""
 
 
-class _ByName(dict[bytes, tuple[int, bytes]]):
-    """Remembers the treatment and lower-case form of each name, as it was spelled."""
-
-    def __init__(self, treatment: Callable[[bytes, bytes], int]) -> None:
-        self._treatment = treatment
-
-    def __missing__(self, name: bytes) -> tuple[int, bytes]:
-        lower = name.lower()
-        # CGI and WSGI servers read `_` and `-` as one character.
-        found = self._treatment(lower, lower.replace(b"_", b"-")), lower
-        if len(name) <= 64:
-            if len(self) >= 2048:
-                self.clear()
-            self[name] = found
-        return found
+# A client or an app sends the same names each time, so each list of names is judged once.
+_remembered = functools.lru_cache(maxsize=256)
 
 
-def _request_treatment(lower: bytes, dashed: bytes) -> int:
-    if lower in _HELD:
-        return _READ
-    if lower == b"sec-websocket-key1":  # a draft's handshake, whose body has no stated length
-        return _REFUSE
-    if dashed in _HELD or dashed in _HOP_BY_HOP or _FORGED.fullmatch(dashed):
-        return 0
-    return _READ | _PASS if lower in _READ_AND_PASSED else _PASS
+@_remembered
+def _request_plan(names: tuple[bytes, ...]) -> tuple[list[bytes], list[bool], bool]:
+    """The names in lower case, which of them may go to the app, and whether any is repeated."""
+    lower = [name.lower() for name in names]
+    repeated = {name for name, count in Counter(lower).items() if count > 1}
+    if ambiguous := repeated & _SINGLE:
+        raise BadHeader(f"the header {min(ambiguous).decode()} may be sent only once")
+    if b"sec-websocket-key1" in lower:  # a draft's handshake, whose body has no stated length
+        raise BadHeader("the header sec-websocket-key1 is not served")
+    passes = [
+        not (name in _HELD or name in _HOP_BY_HOP or _FORGED.fullmatch(name))
+        for name in map(_dashed, lower)
+    ]
+    return lower, passes, bool(repeated)
 
 
-def _answer_treatment(lower: bytes, dashed: bytes) -> int:
-    if lower == b"connection":
-        return _READ
-    if lower in _HOP_BY_HOP or _OURS_IN_ANSWERS.fullmatch(dashed):
-        return 0
-    return _READ | _PASS if lower in _CACHING else _PASS
+@_remembered
+def _answer_plan(names: tuple[bytes, ...], paid: bool) -> tuple[list[bool], list[int], list[int]]:
+    """Which may go to the caller, and where Connection and Cache-Control stand."""
+    lower = [name.lower() for name in names]
+    passes = [
+        not (name in _HOP_BY_HOP or _OURS_IN_ANSWERS.fullmatch(_dashed(name)))
+        and not (paid and name in _CACHING)
+        for name in lower
+    ]
+    return (
+        passes,
+        [index for index, name in enumerate(lower) if name == b"connection"],
+        [index for index, name in enumerate(lower) if name == b"cache-control"],
+    )
 
 
-_REQUEST_NAMES = _ByName(_request_treatment)
-_ANSWER_NAMES = _ByName(_answer_treatment)
+def _dashed(name: bytes) -> bytes:
+    """CGI and WSGI servers read `_` and `-` as one character."""
+    return name.replace(b"_", b"-")
 
 
 def list_items(value: bytes) -> list[bytes]:
@@ -102,7 +105,7 @@ def is_well_formed(name: bytes, value: bytes) -> bool:
 
 def content_length(value: bytes) -> int:
     """Of a value that a parser has accepted, which may have more zeros than `int` will read."""
-    return int(value.strip().lstrip(b"0") or 0)
+    return int(value if len(value) < 20 else value.strip().lstrip(b"0") or 0)
 
 
 def states_at_most(headers: Headers, most_bytes: int) -> bool:
@@ -119,54 +122,37 @@ def render(headers: Iterable[tuple[bytes, bytes]]) -> bytes:
 
 
 def sort_request_headers(headers: Headers) -> tuple[dict[bytes, bytes], Headers]:
-    """The headers that we read, by lower-case name, and those that may go to the app.
+    """All by lower-case name, with repeats joined; and those that may go to the app.
 
     Raises BadHeader.
     """
-    fields: dict[bytes, bytes] = {}
-    passed = []
-    for header in headers:
-        treatment, lower = _REQUEST_NAMES[header[0]]
-        if treatment & _PASS:
-            passed.append(header)
-        if treatment & _READ:
-            if lower not in fields:
-                fields[lower] = header[1]
-            elif lower in _SINGLE:
-                raise BadHeader(f"the header {lower.decode()} may be sent only once")
-            else:
-                fields[lower] += b", " + header[1]
-        elif treatment == _REFUSE:
-            raise BadHeader(f"the header {lower.decode()} is not served")
+    lower, passes, repeats = _request_plan(tuple(map(_name, headers)))
+    fields = dict(zip(lower, map(_value, headers)))  # noqa: B905
+    if repeats:
+        fields.clear()
+        for name, (_, value) in zip(lower, headers, strict=True):
+            fields[name] = fields[name] + b", " + value if name in fields else value
+    passed = list(compress(headers, passes))
     if b"connection" in fields:
         return fields, _without_named(passed, fields[b"connection"])
     return fields, passed
 
 
 def scrub_answer(headers: Headers, paid: bool) -> list[tuple[bytes, bytes]]:
-    passed = []
-    connection = caching = b""
-    for header in headers:
-        treatment, lower = _ANSWER_NAMES[header[0]]
-        if treatment == _PASS:
-            passed.append(header)
-        elif lower == b"connection":
-            connection += header[1] + b","
-        elif treatment and not paid:
-            passed.append(header)
-        elif lower == b"cache-control":
-            caching += header[1] + b","
-    if connection:
-        passed = _without_named(passed, connection)
+    passes, connection, caching = _answer_plan(tuple(map(_name, headers)), paid)
+    passed = list(compress(headers, passes))
+    for index in connection:
+        passed = _without_named(passed, headers[index][1])
     if paid:
-        passed.append((b"Cache-Control", _private(caching) if caching else b"private"))
+        said = caching and b",".join([headers[index][1] for index in caching])
+        passed.append((b"Cache-Control", _private(said) if said else b"private"))
     return passed
 
 
 def _without_named(
     headers: list[tuple[bytes, bytes]], connection: bytes
 ) -> list[tuple[bytes, bytes]]:
-    if connection in (b"keep-alive", b"keep-alive,"):
+    if connection == b"keep-alive":
         return headers
     named = set(list_items(connection)) - {b"host", b"content-length"}
     return [header for header in headers if header[0].lower() not in named]

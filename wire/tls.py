@@ -115,6 +115,9 @@ class TlsTransport(asyncio.Transport):
         # OpenSSL reads no further than the record that it returns, so whatever is left keeps the
         # socket readable. A full record suggests that more follow.
         size = last = _ssl_read(self._ssl, self._buffer, RECORD_BYTES)
+        if 0 < size < RECORD_BYTES:
+            self._protocol.data_received(self._buffer_view[:size])
+            return
         while last == RECORD_BYTES and size < len(self._buffer):
             last = _ssl_read(self._ssl, self._buffer + size, RECORD_BYTES)
             size += max(last, 0)

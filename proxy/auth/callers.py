@@ -12,13 +12,12 @@ async def authenticate(request: Request, app: App, tokens: Tokens) -> tuple[Call
     fields = request.fields
     caller = Caller()
     lines = b""
-    sent_bearer = None
     tool = None
 
     if (value := fields.get(b"authorization")) is not None:
-        token = None
-        if sent_bearer := bearer(value):
-            token = tokens.remembered(sent_bearer) or await tokens.verify(sent_bearer)
+        token = tokens.remembered(value)
+        if token is None and (sent := bearer(value)):
+            token = await tokens.verify(sent)
         if token and token.platform:
             caller.platform = token.claims
             caller.payer = token.claims.subject
@@ -28,7 +27,7 @@ async def authenticate(request: Request, app: App, tokens: Tokens) -> tuple[Call
 
     if (value := fields.get(b"x-app-auth")) is not None:
         token = await tokens.verify(value)
-        if token and token.platform and sent_bearer is None:
+        if token and token.platform and bearer(fields.get(b"authorization", b"")) is None:
             caller.payer = token.claims.subject
         tool = tool or _for_this_app(token, app)
         lines += _unless_withheld(request, b"x-app-auth", token, tokens)

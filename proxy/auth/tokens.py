@@ -113,8 +113,9 @@ def is_subject(text: object) -> bool:
 
 
 def bearer(authorization: bytes) -> bytes | None:
-    scheme, _, token = authorization.partition(b" ")
-    return token.strip() if scheme.lower() == b"bearer" else None
+    return (
+        authorization[7:].strip() if authorization[:7].lower() in (b"bearer ", b"bearer") else None
+    )
 
 
 class Tokens:
@@ -128,13 +129,14 @@ class Tokens:
         self.keys.replace(jwks)
         self._verified.clear()  # the key that signed one may have been withdrawn
 
-    def remembered(self, token: bytes) -> Token | None:
-        found = self._verified.get(token)
+    def remembered(self, authorization: bytes) -> Token | None:
+        """By the usual spelling of a whole header, which is then never taken apart."""
+        found = self._verified.get(authorization)
         return found if found and time.time() < found.expires else None
 
     async def verify(self, token: bytes) -> Token | None:
         """None for any token that is not good: it simply names nobody."""
-        if found := self.remembered(token):
+        if found := self.remembered(authorization := b"Bearer " + token):
             return found
         try:
             found = self._judge((await self.keys.verify(token))[1])
@@ -145,7 +147,7 @@ class Tokens:
                 # The older half goes at once: evicting from the front of a dict one by one is slow.
                 kept = list(self._verified.items())[(self._capacity + 1) // 2 :]
                 self._verified = dict(kept)
-            self._verified[token] = found
+            self._verified[authorization] = found
         return found
 
     def _judge(self, claims: dict[str, Any]) -> Token:

@@ -1,5 +1,8 @@
 """What passes between the caller and the app: our word on the request, and the answer."""
 
+from collections.abc import Awaitable
+from functools import lru_cache
+
 from tollhouse.proxy.core.caller import Caller
 from tollhouse.proxy.core.exchange import Answer, Reply, Request
 from tollhouse.wire.headers import Headers, render
@@ -8,24 +11,26 @@ from tollhouse.wire.headers import Headers, render
 def header_lines(request: Request, credentials: bytes, caller: Caller, role: str | None) -> bytes:
     """What the app is sent: the caller's headers that may pass, then what we assert."""
     peer = request.peer
-    # Apps know three tags, and a batched quote binds the session just as a challenge does.
-    tag = "challenge" if peer.attestation == "batched" else peer.attestation
-    ours = (
-        f"X-Forwarded-For: {peer.address}\r\nX-Forwarded-Proto: https\r\n"
-        f"X-Privasys-Transport: {request.leg}\r\nX-Privasys-Attestation: {tag}\r\n"
-    )
+    ours = ""
     if caller.asserted:
         ours += f"X-Privasys-Sub: {caller.asserted}\r\n"
         if caller.via:
             ours += f"X-Privasys-Sub-Via: {caller.via}\r\n"
     if role and caller.platform:
         ours += f"X-Privasys-Configure-Authorized: role={role}; sub={caller.platform.subject}\r\n"
-    return b"%b%bX-Forwarded-Host: %b\r\n%b" % (
-        render(request.passed),
-        credentials,
-        request.fields[b"host"],
-        ours.encode(),
-    )
+    host = b"X-Forwarded-Host: " + request.fields[b"host"]
+    arrival = _arrival(peer.address, request.leg, peer.attestation)
+    return b"".join((render(request.passed), credentials, host, b"\r\n", arrival, ours.encode()))
+
+
+@lru_cache(maxsize=4096)
+def _arrival(address: str, leg: str, attestation: str) -> bytes:
+    # Apps know three tags, and a batched quote binds the session just as a challenge does.
+    tag = "challenge" if attestation == "batched" else attestation
+    return (
+        f"X-Forwarded-For: {address}\r\nX-Forwarded-Proto: https\r\n"
+        f"X-Privasys-Transport: {leg}\r\nX-Privasys-Attestation: {tag}\r\n"
+    ).encode()
 
 
 def presented(request: Request, reply: Reply) -> Reply:
@@ -34,10 +39,16 @@ def presented(request: Request, reply: Reply) -> Reply:
     return alias.present(reply) if alias else reply
 
 
-async def relay(answer: Answer, headers: Headers, reply: Reply) -> None:
+def relay(answer: Answer, headers: Headers, reply: Reply) -> Awaitable[None]:
     """Passes the answer on as it arrives."""
-    more = not answer.complete
-    await reply.send(answer.status, headers, answer.take(), more, answer.reason)
+    if answer.complete:
+        return reply.send(answer.status, headers, answer.take(), False, answer.reason)
+    return _relay_stream(answer, headers, reply)
+
+
+async def _relay_stream(answer: Answer, headers: Headers, reply: Reply) -> None:
+    await reply.send(answer.status, headers, answer.take(), True, answer.reason)
+    more = True
     while more:
         await answer.wait()
         more = not answer.complete

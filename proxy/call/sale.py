@@ -1,9 +1,9 @@
 """An approved call, from dispatch to its fee. It notes what happens; `rules/charge.py` decides."""
 
 import asyncio
-import os
 
 from tollhouse.manifest.model import Price
+from tollhouse.proxy.call.call_ids import call_ids
 from tollhouse.proxy.call.idempotency import Key, KeyedCall
 from tollhouse.proxy.call.receipts import Receipting
 from tollhouse.proxy.call.relay import presented, relay
@@ -27,6 +27,7 @@ class Seller:
         self._recorder = recorder
         self._keys = keys
         self._issuer = issuer
+        self._call_ids = call_ids()
         self._kept_bytes = limits.stored_answer_bytes
 
     async def sell(
@@ -42,7 +43,7 @@ class Seller:
     ) -> None:
         """Runs the call. It takes over the slot that was reserved for it, however it ends."""
         context, fields = request.context, request.fields
-        call_id, time = os.urandom(16).hex(), context.record.time
+        call_id, time = next(self._call_ids), context.record.time
         fee = Fee(app.name, tool, call_id, payer, 0, time, app.image_digest, self._issuer)
         manifest_hash = app.workload.manifest_hash
         outcome = Outcome()

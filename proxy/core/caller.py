@@ -12,8 +12,7 @@ class Claims:
     containers: object = msgspec.UNSET
 
 
-@dataclass(slots=True)
-class Caller:
+class Caller(msgspec.Struct, gc=False):
     """What has been verified about whoever sent a request."""
 
     platform: Claims | None = None  # of a platform token in Authorization

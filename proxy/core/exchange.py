@@ -70,6 +70,7 @@ class Request:
         "leg",
         "method",
         "passed",
+        "path",
         "peer",
         "subject",
         "subject_pays",
@@ -89,6 +90,7 @@ class Request:
     ) -> None:
         self.method = method
         self.target = target  # path and query, exactly as sent
+        self.path = target.partition("?")[0]
         self.headers = headers
         self.body = body
         self.peer = peer
@@ -97,8 +99,8 @@ class Request:
         self.subject: str | None = None  # the user that a sealed session vouches for
         self.subject_pays = False
         self.websocket = False  # if so, `body` is what the caller sends after the handshake
-        # `fields` holds the headers that we read, by lower-case name, with repeats joined by
-        # commas. `passed` holds those that may go to the app as they are.
+        # `fields` holds the headers by lower-case name, with repeats joined by commas. `passed`
+        # holds those that may go to the app as they are.
         try:
             self.fields, self.passed = sort_request_headers(headers)
         except BadHeader as error:
@@ -111,10 +113,6 @@ class Request:
         inner = Request(method, target, headers, body, self.peer, self.context, leg)
         inner.subject, inner.subject_pays = self.subject, self.subject_pays
         return inner
-
-    @property
-    def path(self) -> str:
-        return self.target.partition("?")[0]
 
     def header_values(self, lower_name: bytes) -> list[bytes]:
         return [value for name, value in self.headers if name.lower() == lower_name]

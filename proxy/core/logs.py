@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 from collections import deque
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 import msgspec
@@ -41,11 +42,10 @@ class _Writer:
         self._started = False
         self._encoder = msgspec.json.Encoder(enc_hook=str)
 
-    def add(self, entry: object) -> None:
-        if len(self._waiting) < _MAX_WAITING:
-            self._waiting.append(entry)
-        else:
-            self._dropped += 1
+    def add(self, entries: Sequence[object]) -> None:
+        room = max(0, _MAX_WAITING - len(self._waiting))
+        self._waiting.extend(entries[:room])
+        self._dropped += len(entries[room:])
         if not self._started:
             self._started = True
             threading.Thread(target=self._run, name="log", daemon=True).start()
@@ -91,12 +91,12 @@ def _entry(event: str, fields: dict[str, object]) -> msgspec.Raw:
 
 
 _writer = _Writer()
-log_request = _writer.add
+log_requests = _writer.add
 flush_log = _writer.flush
 
 
 def log(event: str, **fields: object) -> None:
-    _writer.add(_entry(event, fields))
+    _writer.add([_entry(event, fields)])
 
 
 def log_bug(error: BaseException) -> None:

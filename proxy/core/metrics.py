@@ -4,7 +4,9 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
+from functools import partial
 from itertools import accumulate
+from operator import attrgetter
 from typing import Any
 
 from prometheus_client import CollectorRegistry, generate_latest
@@ -21,6 +23,8 @@ from tollhouse.proxy.core.logs import RequestRecord
 _METHODS = frozenset(("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"))
 _BUCKETS_MS = (1, 2.5, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 10_000, 60_000, 900_000)
 _STATUS_NUMBERS = {"running": 1, "healthy": 2, "unhealthy": 3}
+_kind = attrgetter("method", "route", "status", "code", "app")
+_bucket = partial(bisect_left, [*map(float, _BUCKETS_MS)])
 
 
 def _zeros() -> dict[Any, Any]:
@@ -40,16 +44,20 @@ class Tally:
     credentials_seen: dict[str, int] = field(default_factory=_zeros)
     connections_refused: dict[str, int] = field(default_factory=_zeros)
 
-    def count(self, record: RequestRecord) -> None:
-        method = record.method if record.method in _METHODS else "OTHER"
-        self.requests[method, record.route, record.status] += 1
-        if record.code:
-            self.refusals[record.code] += 1
-        if app := record.app:
-            self.latency[app, bisect_left(_BUCKETS_MS, record.ms)] += 1
-            self.latency_ms[app] += record.ms
-            if not record.status:
-                self.abandoned[app] += 1
+    def count(self, records: list[RequestRecord]) -> None:
+        milliseconds: defaultdict[tuple[str, str, int, str, str], list[float]] = defaultdict(list)
+        for record in records:
+            milliseconds[_kind(record)].append(record.ms)
+        for (method, route, status, code, app), times in milliseconds.items():
+            self.requests[method if method in _METHODS else "OTHER", route, status] += len(times)
+            if code:
+                self.refusals[code] += len(times)
+            if app:
+                for bucket, count in Counter(map(_bucket, times)).items():
+                    self.latency[app, bucket] += count
+                self.latency_ms[app] += sum(times)
+                if not status:
+                    self.abandoned[app] += len(times)
 
     def move_to(self, total: "Tally") -> "Tally":
         for each in fields(self):

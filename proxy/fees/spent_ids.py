@@ -56,4 +56,5 @@ class SpentIds:
 
 
 def store(connection: Connection, rows: Rows) -> None:
-    connection.executemany("INSERT INTO spent_ids (expires, names) VALUES (?, ?)", rows)
+    if rows:
+        connection.executemany("INSERT INTO spent_ids (expires, names) VALUES (?, ?)", rows)

@@ -1,6 +1,7 @@
 """Sends each request where its Host and path say: to an app, to our own routes, or to the hub."""
 
-from functools import partial
+from collections.abc import Awaitable
+from functools import lru_cache, partial
 
 from tollhouse.manifest.routes import RESERVED, BadPath, route_key
 from tollhouse.proxy.auth.callers import authenticate
@@ -25,6 +26,14 @@ from tollhouse.wire.mcp import PATH as MCP
 
 _RECEIPTS = RESERVED + "receipts/"
 _EVIDENCE = {RESERVED + "attest": attest.attest, RESERVED + "collateral": attest.collateral}
+
+
+_route_key = lru_cache(maxsize=256)(route_key)
+
+
+@lru_cache(maxsize=256)
+def _host_name(host: bytes) -> bytes:
+    return host.partition(b":")[0].lower().removesuffix(b".")
 
 
 class Front:
@@ -82,9 +91,10 @@ class Front:
 
     def _site_of(self, request: Request) -> Site | None:
         """None for the management API."""
-        host = request.fields.get(b"host", b"").partition(b":")[0].lower().removesuffix(b".")
-        site = self.sites.get(host)
+        site = self.sites.get(_host_name(request.fields.get(b"host", b"")))
         leaf = request.peer.leaf
+        if site and leaf.workload is site.app.workload and not leaf.superseded:
+            return site
         if not (leaf.describes(site.app.workload) if site else leaf.workload is None):
             request.peer.close_after_reply()
             message = "this connection's certificate does not describe that host: connect again"
@@ -93,25 +103,23 @@ class Front:
             request.peer.close_after_reply()
         return site
 
-    async def serve_app(self, site: Site, request: Request, reply: Reply) -> None:
+    def serve_app(self, site: Site, request: Request, reply: Reply) -> Awaitable[None]:
         """Serves a request to an app's host, however it arrived. Raises Refusal."""
         try:
-            key = route_key(request.path)
+            key = _route_key(request.path)
         except BadPath as error:
             raise bad_path(error) from None
-        if key == MCP:
-            await self._mcp_of(site).serve(site.app, site.backend, request, reply)
-        elif key.startswith(RESERVED):
-            await self._serve_reserved(site, key, request, reply)
-        elif site.rpc and is_tools_route(key):
-            await self._mcp_of(site).wasm_routes.serve(
-                site.app, site.backend, site.rpc, key, request, reply
-            )
-        elif site.rpc:
-            gate = partial(self._calls.serve, site.app, site.backend, key, request, reply)
-            await site.rpc.serve(key, request, reply, gate)
-        else:
-            await self._calls.serve(site.app, site.backend, key, request, reply)
+        app, backend = site.app, site.backend
+        if key.startswith(RESERVED):
+            if key == MCP:
+                return self._mcp_of(site).serve(app, backend, request, reply)
+            return self._serve_reserved(site, key, request, reply)
+        if site.rpc is None:
+            return self._calls.serve(app, backend, key, request, reply)
+        if is_tools_route(key):
+            return self._mcp_of(site).wasm_routes.serve(app, backend, site.rpc, key, request, reply)
+        gate = partial(self._calls.serve, app, backend, key, request, reply)
+        return site.rpc.serve(key, request, reply, gate)
 
     def _mcp_of(self, site: Site) -> McpServer:
         if site.mcp is None:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
 
 from OpenSSL import SSL
@@ -17,6 +17,7 @@ from tollhouse.proxy.core.logs import RequestRecord, log_bug
 from tollhouse.proxy.http.parser import Incoming
 from tollhouse.proxy.http.reply import HttpReply
 from tollhouse.proxy.http.stream import CallerStream, Upload
+from tollhouse.proxy.http.turns import WriteTurns
 from tollhouse.wire.sizes import KIB
 
 # Many clients write a body apart from its head. One that is whole can be checked before it is sent
@@ -33,6 +34,7 @@ class HttpServer:
     handle: Handler
     observe: Callable[[RequestRecord], None]
     limits: Limits
+    turns: WriteTurns = field(default_factory=WriteTurns)
 
 
 class Connection(CallerStream):
@@ -92,15 +94,18 @@ class Connection(CallerStream):
         """Returns whether the caller has promised to send nothing more."""
         began = perf_counter()
         context = self._call = incoming.context
-        request, reply = incoming.request, HttpReply(self, incoming)
+        server = self._server
+        request, reply = incoming.request, HttpReply(self, incoming, server.turns)
+        server.turns.calls += 1
         try:
             if request and not incoming.complete:
                 await self._await_body(incoming, request, reply)
             if request is None or incoming.error:
                 raise incoming.error or CallerGone
             if not reply.upload:
-                request.body = incoming.take()
-            await self._server.handle(request, reply)
+                request.body = b"".join(incoming.pieces)
+                incoming.pieces.clear()
+            await server.handle(request, reply)
         except CallerGone:
             self.transport.abort()
         except Exception as error:
@@ -112,9 +117,10 @@ class Connection(CallerStream):
                     context, reply, error if isinstance(error, Refusal) else internal_error()
                 )
         finally:
+            server.turns.calls -= 1
             self._call = None
             context.record.ms = int((perf_counter() - began) * 1e6) / 1e3
-            self._server.observe(context.record)
+            server.observe(context.record)
 
         if not incoming.complete and not self.closing:
             await self._discard(incoming)

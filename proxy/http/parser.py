@@ -4,6 +4,7 @@ from collections import deque
 from datetime import UTC, datetime
 
 import httptools
+import msgspec
 
 from tollhouse.proxy.config.settings import Limits
 from tollhouse.proxy.core.errors import Refusal, bad_request, body_too_large
@@ -17,35 +18,20 @@ _SLICE_BYTES = 8 * KIB
 _READ_AHEAD_BYTES = 128 * KIB
 
 
-class Incoming:
+class Incoming(msgspec.Struct, eq=False):
     """One request, with as much of its body as has arrived."""
 
-    __slots__ = (
-        "complete",
-        "context",
-        "error",
-        "held_bytes",
-        "http10",
-        "last",
-        "length",
-        "pieces",
-        "received_bytes",
-        "request",
-        "said_all",
-    )
-
-    def __init__(self, method: str, peer: Peer) -> None:
-        self.context = Context(RequestRecord(datetime.now(UTC), method), peer)
-        self.request: Request | None = None  # None if its head is refused
-        self.error: Exception | None = None
-        self.http10 = False
-        self.last = False  # no request is served after it
-        self.said_all = False  # the caller has promised to send no more
-        self.length: int | None = 0  # None: chunked, or a WebSocket
-        self.pieces: list[bytes] = []
-        self.held_bytes = 0
-        self.received_bytes = 0
-        self.complete = False
+    context: Context
+    pieces: list[bytes]
+    request: Request | None = None  # None if its head is refused
+    length: int | None = 0  # None: chunked, or a WebSocket
+    complete: bool = False
+    error: Exception | None = None
+    http10: bool = False
+    last: bool = False  # no request is served after it
+    said_all: bool = False  # the caller has promised to send no more
+    held_bytes: int = 0
+    received_bytes: int = 0
 
     def take(self) -> bytes:
         body = b"".join(self.pieces)
@@ -66,11 +52,13 @@ class RequestParser:
         self.unparsed = memoryview(b"")
         self._peer = peer
         self._limits = limits
-        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
-        self._target = b""
+        self._target: list[bytes] = []
+        self._pieces: list[bytes] = []
+        self.on_url, self.on_body = self._target.append, self._pieces.append
         self._headers: list[tuple[bytes, bytes]] = []
         self._upgrading = False
         self._tunnel = False
+        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
 
     @property
     def is_full(self) -> bool:
@@ -103,7 +91,7 @@ class RequestParser:
             return
         incoming = self.arriving
         if incoming is None:
-            incoming = Incoming(method, self._peer)
+            incoming = self._new(method)
             self.requests.append(incoming)
         incoming.error, incoming.last = refusal, True
         self.stop()
@@ -111,6 +99,7 @@ class RequestParser:
     def stop(self) -> None:
         self._parser, self.arriving, self._tunnel = None, None, False
         self._headers, self.head_bytes = [], 0
+        self._pieces.clear()
 
     def _parse(self, data: bytes | memoryview) -> None:
         if self._tunnel:
@@ -126,11 +115,25 @@ class RequestParser:
                 while self._parser and self.requests and self.requests[0].complete:
                     self.requests.popleft()
                 self.refuse(bad_request(f"the request is not valid HTTP/1.1: {error}"))
-            if self.head_bytes and (
-                self.head_bytes > self._limits.head_bytes
-                or len(self._headers) > self._limits.head_fields
-            ):
-                self.refuse(self._head_too_large())
+        if self._pieces and self.arriving:
+            self._collect(self.arriving)
+        elif self.head_bytes and (
+            self.head_bytes > self._limits.head_bytes
+            or len(self._headers) > self._limits.head_fields
+        ):
+            self.refuse(self._head_too_large())
+
+    def _collect(self, incoming: Incoming) -> None:
+        """Moves the pieces of a body that have just been parsed to their request."""
+        piece = b"".join(self._pieces)
+        self._pieces.clear()
+        if piece:
+            incoming.pieces.append(piece)
+            incoming.held_bytes += len(piece)
+            incoming.received_bytes += len(piece)
+            self.head_bytes = 0
+            if incoming.received_bytes > self._limits.body_bytes and not self._tunnel:
+                self.refuse(body_too_large(self._limits.body_bytes))
 
     def _go_on_after_upgrade(self, rest: bytes | memoryview) -> None:
         """httptools skips the body of any request that asks for an upgrade."""
@@ -149,15 +152,15 @@ class RequestParser:
         if rest:
             self._parse(rest)
 
+    def _new(self, method: str) -> Incoming:
+        return Incoming(Context(RequestRecord(datetime.now(UTC), method), self._peer), [])
+
     def _head_too_large(self) -> Refusal:
         size, fields = self._limits.head_bytes, self._limits.head_fields
         message = f"the request head exceeds {size} bytes or {fields} fields"
         return Refusal(431, "head_too_large", message)
 
     # Called by httptools.
-
-    def on_url(self, piece: bytes) -> None:
-        self._target += piece
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self._headers.append((name, value.rstrip()))
@@ -172,39 +175,31 @@ class RequestParser:
                 self.refuse(refusal, method)
                 raise _Stop from None
             self.requests.append(incoming)
-        self._target, self._headers, self.head_bytes = b"", [], 0
-
-    def on_body(self, piece: bytes) -> None:
-        if incoming := self.arriving:
-            incoming.pieces.append(piece)
-            incoming.held_bytes += len(piece)
-            incoming.received_bytes += len(piece)
-            self.head_bytes = 0
-            if incoming.received_bytes > self._limits.body_bytes and not self._tunnel:
-                self.refuse(body_too_large(self._limits.body_bytes))
-                raise _Stop
+        self._target.clear()
+        self._headers, self.head_bytes = [], 0
 
     def on_message_complete(self) -> None:
         if (incoming := self.arriving) and not self._upgrading:
-            incoming.complete = True
+            if incoming.length is None:
+                self._collect(incoming)
+            else:
+                incoming.pieces += self._pieces
+                self._pieces.clear()
+            incoming.complete = incoming.error is None
             self.arriving, self.head_bytes = None, 0
             if self._headers:  # trailers, which nothing may take for the next request's headers
                 incoming.last, self._headers = True, []
 
     def _read_head(self, parser: httptools.HttpRequestParser, method: str) -> Incoming:
-        target, headers, limits = self._target, self._headers, self._limits
+        target, headers, limits = b"".join(self._target), self._headers, self._limits
         # A head may have begun, uncounted, in the slice that ended the request before it.
         if len(headers) > limits.head_fields or (
             self.head_bytes + _SLICE_BYTES > limits.head_bytes
             and len(target) + sum(len(n) + len(v) + 4 for n, v in headers) > limits.head_bytes
         ):
             raise self._head_too_large()
-        incoming = Incoming(method, self._peer)
-        if (version := parser.get_http_version()) != "1.1":
-            if version != "1.0":
-                raise bad_request("only HTTP/1.1 and HTTP/1.0 are spoken here")
-            incoming.http10 = incoming.last = True
-        path = target.decode(errors="surrogateescape")
+        incoming = self._new(method)
+        path = target.decode("latin-1")  # httptools admits only ASCII
         if path[0] != "/" or "#" in path or method == "CONNECT":
             raise bad_request("the request target must be a path, with no #")
 
@@ -212,6 +207,13 @@ class RequestParser:
             method, path, headers, b"", self._peer, incoming.context
         )
         fields = request.fields
+        # Only HTTP/1.1 keeps a connection unasked, so most requests need no further look.
+        if (
+            b"connection" in fields
+            or b"proxy-connection" in fields
+            or not parser.should_keep_alive()
+        ):
+            _read_persistence(parser, incoming)
         if b"host" not in fields and not incoming.http10:
             raise bad_request("an HTTP/1.1 request needs a Host header")
         if b"transfer-encoding" in fields:
@@ -222,9 +224,7 @@ class RequestParser:
             incoming.length = length = content_length(fields[b"content-length"])
             if length > limits.body_bytes:
                 raise body_too_large(limits.body_bytes)
-        if not parser.should_keep_alive():
-            incoming.last = incoming.said_all = True
-        if parser.should_upgrade():
+        if b"upgrade" in fields and parser.should_upgrade():
             incoming.last = self._upgrading = True
             # Any other protocol, such as h2c, would carry requests past the gate.
             if fields.get(b"upgrade", b"").lower() == b"websocket" and method == "GET":
@@ -232,3 +232,10 @@ class RequestParser:
                     raise bad_request("a WebSocket handshake has no body")
                 request.websocket, incoming.length = True, None
         return incoming
+
+
+def _read_persistence(parser: httptools.HttpRequestParser, incoming: Incoming) -> None:
+    if (version := parser.get_http_version()) not in ("1.1", "1.0"):
+        raise bad_request("only HTTP/1.1 and HTTP/1.0 are spoken here")
+    incoming.http10, incoming.said_all = version == "1.0", not parser.should_keep_alive()
+    incoming.last = incoming.http10 or incoming.said_all

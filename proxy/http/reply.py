@@ -1,40 +1,49 @@
 """Writes one response."""
 
+import re
+from functools import lru_cache
 from http import HTTPStatus
+
+import msgspec
 
 from tollhouse.proxy.http.parser import Incoming
 from tollhouse.proxy.http.stream import CallerStream, Upload
+from tollhouse.proxy.http.turns import WriteTurns, write_now
 from tollhouse.wire.headers import Headers, render
 from tollhouse.wire.sizes import KIB
 from tollhouse.wire.tls import RECORD_BYTES
 
 _WORTH_DISCARDING_BYTES = 256 * KIB  # an unwanted body up to this size costs less than a handshake
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
+_STATES_LENGTH = re.compile(rb"\n(?i:content-length):")
 
 
-class HttpReply:
+@lru_cache(maxsize=64)
+def _status_line(status: int, reason: bytes) -> bytes:
+    return b"HTTP/1.1 %d %b\r\n" % (status, reason or _PHRASES.get(status, b""))
+
+
+class HttpReply(msgspec.Struct, eq=False):
     """Writes the headers given, plus only those that frame the response."""
 
-    __slots__ = ("_chunked", "_incoming", "_stream", "started", "upload")
-
-    def __init__(self, stream: CallerStream, incoming: Incoming) -> None:
-        self.started = False
-        self.upload: Upload | None = None
-        self._stream = stream
-        self._incoming = incoming
-        self._chunked = False
+    _stream: CallerStream
+    _incoming: Incoming
+    _turns: WriteTurns
+    _chunked: bool = False
+    started: bool = False
+    upload: Upload | None = None
 
     async def send(
         self, status: int, headers: Headers, body: bytes, more: bool = False, reason: bytes = b""
     ) -> None:
         stream, incoming = self._stream, self._incoming
         record = incoming.context.record
-        lines = render(headers)
+        lines = _status_line(status, reason) + render(headers)
         if status == 101:
             lines += b"Connection: Upgrade\r\nUpgrade: websocket\r\n"
         elif record.method == "HEAD" or status == 204 or status == 304:
             body = b""
-        elif (b"\n" + lines).lower().find(b"\ncontent-length:") < 0:
+        elif not _STATES_LENGTH.search(lines):
             if not more:
                 lines += b"Content-Length: %d\r\n" % len(body)
             elif incoming.http10:
@@ -53,11 +62,11 @@ class HttpReply:
         rest = b""
         if self._chunked or len(body) > RECORD_BYTES:
             body, rest = b"", body
-        phrase = reason or _PHRASES.get(status, b"")
-        transport = stream.transport
-        transport.notice_hang_up()
-        transport.write(b"HTTP/1.1 %d %b\r\n%b\r\n%b" % (status, phrase, lines, body))
-        if transport.blocked_since is not None or transport.is_closing():
+        transport, data = stream.transport, b"".join((lines, b"\r\n", body))
+        turns = self._turns
+        if not (
+            await turns.write(transport, data) if turns.calls > 1 else write_now(transport, data)
+        ):
             await stream.drain()
         self.started = True
         record.status = status
@@ -76,8 +85,8 @@ class HttpReply:
             piece = b"%x\r\n%b\r\n" % (len(piece), piece) if piece else b""
             if not more:
                 piece += b"0\r\n\r\n"
-        self._stream.transport.write(piece)
-        await self._stream.drain()
+        if not write_now(self._stream.transport, piece):
+            await self._stream.drain()
 
     def abort(self) -> None:
         self._stream.cut()

@@ -34,7 +34,7 @@ class CallerStream(asyncio.Protocol):
         self.transport = TlsTransport(sock, tls, self)
         self._cut = False
         self._arrived: asyncio.Future[None] | None = None
-        self._writable: asyncio.Future[None] | None = None
+        self._flushed: asyncio.Future[bool] | None = None
 
     def export_keying_material(self, label: bytes, context: bytes) -> bytes:
         return self.transport.tls.export_keying_material(label, 32, context)
@@ -60,7 +60,7 @@ class CallerStream(asyncio.Protocol):
             arriving.error = CallerGone()
         self.parser.stop()
         self.wake()
-        self.resume_writing()
+        self._end_drain(False)
 
     def check_deadline(self, now: float) -> None:
         transport = self.transport
@@ -124,17 +124,22 @@ class CallerStream(asyncio.Protocol):
     # Writing.
 
     def resume_writing(self) -> None:
-        if self._writable and not self._writable.done():
-            self._writable.set_result(None)
+        self._end_drain(True)
+
+    def _end_drain(self, flushed: bool) -> None:
+        if self._flushed and not self._flushed.done():
+            self._flushed.set_result(flushed)
 
     async def drain(self) -> None:
-        """Returns once the kernel has all that was written."""
-        if self.transport.blocked_since is not None and not self.transport.is_closing():
-            self._writable = self.loop.create_future()
-            await self._writable
-        if self.transport.is_closing():
-            self.gone = not self._cut
-            raise CallerGone
+        """Returns once the kernel has all that was written, even if the caller has since left."""
+        if not self.transport.is_closing():
+            if self.transport.blocked_since is None:
+                return
+            self._flushed = self.loop.create_future()
+            if await self._flushed:
+                return
+        self.gone = not self._cut
+        raise CallerGone
 
 
 class Upload:

@@ -84,7 +84,7 @@ def _names_configure_method(app: App, request: Request) -> bool:
 
 
 def approval_of(request: Request) -> str:
-    return request.fields.get(b"x-billing-approved", b"").strip().decode(errors="replace")
+    return request.fields.get(b"x-billing-approved", b"").strip().decode("utf-8", "replace")
 
 
 def refuse_upgrade(request: Request) -> None:

@@ -10,9 +10,9 @@ from tollhouse.proxy.auth.tokens import KeySet, Tokens
 from tollhouse.proxy.call.calls import Calls
 from tollhouse.proxy.config.file import Config
 from tollhouse.proxy.core.hub import Services
-from tollhouse.proxy.core.logs import RequestRecord, log_request
 from tollhouse.proxy.core.messages import BlockedPayers, Jwks, Snapshot
 from tollhouse.proxy.core.metrics import Tally
+from tollhouse.proxy.core.observer import Observer
 from tollhouse.proxy.core.tasks import Tasks
 from tollhouse.proxy.evidence.leaves import Leaves
 from tollhouse.proxy.fees.recorder import FeeRecorder
@@ -30,6 +30,7 @@ class Worker:
         hub = services.control
         self._config = config
         self._tally = Tally()
+        self._observer = Observer(self._tally, config.log.requests)
         self._leaves = Leaves()
         self._tokens = Tokens(
             config.auth, config.limits.cached_tokens, partial(hub.refresh_keys, "issuer")
@@ -42,14 +43,9 @@ class Worker:
         self._current: set[str] = set()
         self._retiring = Tasks()
         self._installing = asyncio.Lock()
-        server = HttpServer(self._front.handle, self._observe, config.limits)
+        server = HttpServer(self._front.handle, self._observer.observe, config.limits)
         app_subnet = ipaddress.IPv4Network(config.containers.subnet)
         self._listener = Listener(sock, server, self._leaves, self._tally, app_subnet)
-
-    def _observe(self, record: RequestRecord) -> None:
-        self._tally.count(record)
-        if self._config.log.requests:
-            log_request(record)
 
     async def install(self, snapshot: Snapshot) -> None:
         async with self._installing:
@@ -98,7 +94,7 @@ class Worker:
         self._calls.blocked = blocked
 
     async def take_tally(self) -> tuple[Tally, int]:
-        """What has been counted since the last call, and the connections now open."""
+        self._observer.flush()
         return self._tally.move_to(Tally()), len(self._listener.connections)
 
     async def start(self) -> None:
@@ -106,4 +102,5 @@ class Worker:
 
     async def stop(self) -> None:
         await self._listener.drain(self._config.limits.drain_seconds)
+        self._observer.flush()
         await self.recorder.hand_in(None)

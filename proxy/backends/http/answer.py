@@ -15,7 +15,8 @@ from tollhouse.wire.sizes import KIB
 
 _MAX_HEAD_BYTES = 128 * KIB  # of the head with any 1xx before it, and likewise of trailers
 _MAX_UNTAKEN_BYTES = 256 * KIB
-_FRAMING_NAME_LENGTHS = frozenset((len(b"content-length"), len(b"transfer-encoding")))
+_CODING = b"transfer-encoding"
+_CODING_LENGTH = len(_CODING)
 
 
 class _Unwanted(Exception):
@@ -43,7 +44,7 @@ class AnswerReader(asyncio.Protocol):
         self._holdups: Holdups | None = None  # made once there is one
         self._bytes_without_body = 0
         self._untaken_bytes = 0
-        self._framed = False  # whether the body's end is marked by more than a close
+        self._fields: list[tuple[bytes, bytes]] = []  # of the head being parsed, or trailers
 
     def expect_answer(self, request: Request) -> asyncio.Future[None]:
         """The result is ready when the final head, or a fault, has arrived."""
@@ -107,30 +108,25 @@ class AnswerReader(asyncio.Protocol):
     def on_message_begin(self) -> None:
         if self.complete:
             raise _Unwanted
-        self.reason = b""
-        self.headers = []
-        self._framed = False
+        self.reason, self._fields = b"", []
 
     def on_status(self, reason: bytes) -> None:
         self.reason += reason
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self.status:
-            return  # a trailer
-        self.headers.append((name, value))
-        if len(name) in _FRAMING_NAME_LENGTHS:
-            lower = name.lower()
-            if lower == b"content-length":
-                self._framed = True
-            elif lower == b"transfer-encoding":
-                if list_items(value) != [b"chunked"]:
-                    raise _Unwanted
-                self._framed = True
+        self._fields.append((name, value))
+        if (
+            len(name) == _CODING_LENGTH
+            and name.lower() == _CODING
+            and list_items(value) != [b"chunked"]
+        ):
+            raise _Unwanted
 
     def on_headers_complete(self) -> None:
         status = self._parser.get_status_code()
         if not 100 <= status <= 599:
             raise _Unwanted
+        self.headers, self._fields = self._fields, []
         if status >= 200:
             self.status = status
             if self.request and self.request.method == "HEAD":
@@ -150,22 +146,26 @@ class AnswerReader(asyncio.Protocol):
             self.fail(AppFault("the app switched protocols unasked"))
             return
         self.status = 101
-        self._framed = self.reusable = False
+        self.reusable = False
         self._pieces.append(received)
         self.tunnel_opened()
 
     # As it ends.
 
     def eof_received(self) -> None:
-        if self.status and not self._framed and not self.fault:
+        if self.status and not self.fault and self._ends_with_close():
             self.complete = True
         self._break_off(AppFault("the app closed the connection early"))
 
     def connection_lost(self, exc: Exception | None) -> None:
         # Refusing an upload and closing resets the connection. No fee rests on where that ends.
-        if self.status >= 400 and not self._framed and not self.fault:
+        if self.status >= 400 and not self.fault and self._ends_with_close():
             self.complete = True
         self._break_off(AppFault("the connection to the app broke"))
+
+    def _ends_with_close(self) -> bool:
+        framing = (b"content-length", _CODING)
+        return self.status == 101 or not any(name.lower() in framing for name, _ in self.headers)
 
     def check_deadline(self, now: float) -> None:
         if now > self.deadline:

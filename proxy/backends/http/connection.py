@@ -52,32 +52,33 @@ class AppConnection(AnswerReader):
         if self.transport.is_closing():
             raise AppFault("the app closed the connection", reached=False)
         body, method = request.body, request.method
-        start = f"{method} {request.target} HTTP/1.1\r\n".encode(errors="surrogateescape")
-        if request.websocket:
+        start = f"{method} {request.target} HTTP/1.1\r\n".encode("utf-8", "surrogateescape")
+        if isinstance(body, bytes):
+            length: int | None = len(body)
+            suspect = body and (method in _USUALLY_BODILESS or may_hold_request(body))
+        elif request.websocket:
             header_lines += b"Connection: Upgrade\r\nUpgrade: websocket\r\n"
-            self.transport.write(b"%b%b\r\n" % (start, header_lines))
+            self.transport.write(b"".join((start, header_lines, b"\r\n")))
             return self.expect_answer(request)
-
-        if not isinstance(body, bytes):
-            length, suspect = body.length, True  # its head must leave before we have seen it
         else:
-            length = len(body)
-            suspect = length > 0 and (method in _USUALLY_BODILESS or may_hold_request(body))
+            length, suspect = body.length, True  # its head must leave before we have seen it
+        framing = ""
+        if length is None:
+            framing = "Transfer-Encoding: chunked\r\n"
+        elif length or method == "POST" or b"content-length" in request.fields:
+            framing = f"Content-Length: {length}\r\n"
         if suspect:
             self.reusable = False
-            header_lines += b"Connection: close\r\n"
-        if length is None:
-            header_lines += b"Transfer-Encoding: chunked\r\n"
-        elif length or method == "POST" or b"content-length" in request.fields:
-            header_lines += b"Content-Length: %d\r\n" % length
+            framing += "Connection: close\r\n"
         if body:
             self.carried_body = True
 
+        head = start, header_lines, framing.encode(), b"\r\n"
         if isinstance(body, bytes) and len(body) <= _ONE_WRITE_BYTES and not suspect:
-            self._owner.write_soon(self.transport, b"%b%b\r\n%b" % (start, header_lines, body))
+            self._owner.write_soon(self.transport, b"".join((*head, body)))
         else:
             self._keep_last_words()
-            self.transport.write(b"%b%b\r\n" % (start, header_lines))
+            self.transport.write(b"".join(head))
             self._upload = self._loop.create_task(self._send_body(body))
         return self.expect_answer(request)
 

@@ -49,7 +49,8 @@ class WasmRoutes:
         if request.method != "POST":
             raise method_not_allowed("POST")
         request.context.alias = Alias(request.target, _BareValue)
-        request.target, key = tool.endpoint, route_key(tool.endpoint)
+        request.target = request.path = tool.endpoint
+        key = route_key(tool.endpoint)
         # The body is a model's arguments, so this keeps /rpc from looking there for an approval.
         request.fields.setdefault(b"x-billing-approved", b"")
         gate = partial(self._calls.serve, app, backend, key, request, reply)

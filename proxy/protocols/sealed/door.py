@@ -47,7 +47,7 @@ def is_sealed(request: Request) -> bool:
     return (
         fields.get(b"content-type", b"").lower().startswith(_SEALED_TYPE)
         or b"x-privasys-sealed" in fields
-        or (request.target.startswith(_OWN_PATHS) and request.path in _OWN_PATHS)
+        or request.path in _OWN_PATHS
     )
 
 
