@@ -72,7 +72,7 @@ class _Answer(Response):
 
 
 class MockManager:
-    """Stands in for a client and the manager behind it. `plain` makes it the Go runtime."""
+    """Stands in for a client and a manager that takes no balances. `plain` is the Go runtime."""
 
     def __init__(self, *, plain=False):
         self.plain = plain
@@ -129,6 +129,8 @@ class MockManager:
         with self.lock:
             if (method, path) == ("GET", "/api/v1/api-fees"):
                 answer = _Answer(*self.pull(query))
+            elif path == "/api/v1/balances":
+                answer = _Answer(404, b"404 page not found\n")
             else:
                 assert (method, path) == ("PUT", "/api/v1/blocked-payers")
                 answer = _Answer(*self.block(json.loads(body)))

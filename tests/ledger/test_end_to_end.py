@@ -204,7 +204,7 @@ class GoRuntime(StandIn):
         super().__init__(Enclave())
 
     def answer(self, method, path, headers, body):
-        if method == "PUT":
+        if not path.startswith("/api/v1/api-fees"):
             return 404, {}, b"404 page not found\n"
         status, page = self.feed.pull(dict(parse_qsl(path.partition("?")[2])))
         return status, {}, page

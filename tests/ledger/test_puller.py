@@ -73,7 +73,7 @@ def test_a_page_that_fails_to_commit_leaves_no_trace_and_stays(ledger, manager, 
         patch.setattr(
             "tollhouse.ledger.continuity.follow",
             lambda session, *_: session.append(
-                settlement.accounts, [(1, "owner", 0, 0, 0, 0, 0, 0)]
+                settlement.accounts, [(1, "owner", 0, 0, 0, 0, 0, 0, 0)]
             ),
         )
         assert "unique" in pull(ledger, manager).error.lower()

@@ -11,6 +11,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from tollhouse.ledger import overdrafts
 from tollhouse.ledger.database import Session
 from tollhouse.ledger.money import owner_share
 from tollhouse.ledger.schema import (
@@ -240,6 +241,9 @@ class _Auditor:
             what, stored = f"the {pocket.column} total", getattr(self._house, pocket.column)
             yield from _compare(what, stored, "its entries", self._take_entered(HOUSE, pocket))
             yield from _compare(what, stored, "fees and transfers", self._house_pockets[pocket])
+        stored, default = self._house.overdrawn, self._house.default_overdraft
+        overdrawn = overdrafts.count_overdrawn(self._session, default)
+        yield from _compare("the number of overdrawn accounts", stored, "their debts", overdrawn)
         for number, unknown in self._entered:
             yield f"there are entries for pocket {unknown} of account number {number}, unknown"
 

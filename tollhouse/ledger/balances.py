@@ -27,7 +27,8 @@ class Account:
     held: int = 0
     net_fees: int = 0
     unfunded: int = 0
-    overdraft: int = 0
+    overdraft: int | None = None
+    changed: int = 0
     debts: dict[int, int] = field(default_factory=dict)  # by creditor's id, oldest first
 
     @property

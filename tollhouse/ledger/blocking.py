@@ -1,4 +1,4 @@
-"""The payers that a manager must refuse, under a version that orders the lists.
+"""The payers to refuse, for a manager that takes no balances, under a version that orders lists.
 
 A version is given out under the write lock, together with a fresh reading of the balances. So
 whichever of two pullers is slower, a higher version never holds an older list.
@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import msgspec
 import sqlalchemy as sa
 
-from tollhouse.ledger import registry
+from tollhouse.ledger import overdrafts, registry
 from tollhouse.ledger.database import Database, Session
 from tollhouse.ledger.errors import FeedError
 from tollhouse.ledger.money import MAX_INTEGER
-from tollhouse.ledger.schema import accounts, blocklists, debts
+from tollhouse.ledger.schema import accounts, blocklists, house
 
 # A manager takes 16 MiB. The rest is left for the owners.
 MAX_PAYER_BYTES = 15 * 2**20
@@ -32,28 +32,41 @@ class Blocklist:
         return msgspec.json.encode(document)
 
 
+@dataclass(frozen=True, slots=True)
+class Summary:
+    version: int
+    payers: int
+    omitted: int
+    current: bool  # nothing has happened since that could alter the list
+
+
+def last_given_out(session: Session, manager: str) -> Summary | None:
+    """It reads no account, so it costs the same however many are in debt."""
+    row = blocklists.c
+    unchanged = row.read_at == sa.select(house.c.blocking_changed).scalar_subquery()
+    query = sa.select(row.version, row.payers, row.omitted, unchanged).where(row.manager == manager)
+    found = session.execute(query).first()
+    return Summary(*found) if found else None
+
+
 def blocklist(database: Database, manager: str, above: int) -> Blocklist:
     """Today's list, with a version higher than `above`."""
-    with database.read() as session:
-        current, changed = _read(session, manager, above)
-    if changed is None:
-        return current
     with database.write() as session:
-        current, changed = _read(session, manager, above)
-        if changed is not None:
-            session.upsert(blocklists, [(manager, current.version, changed)])
+        current, digest = _read(session, manager, above)
+        read_at = session.execute(sa.select(house.c.blocking_changed)).scalar_one()
+        sizes = len(current.payers), current.omitted
+        session.upsert(blocklists, [(manager, current.version, digest, read_at, *sizes)])
     return current
 
 
-def _read(session: Session, manager: str, above: int) -> tuple[Blocklist, bytes | None]:
-    """The list, and its digest if it needs the new version that it has been given."""
+def _read(session: Session, manager: str, above: int) -> tuple[Blocklist, bytes]:
+    """The list and its digest. It keeps its version if it is unchanged."""
     apps = registry.in_force(session, manager)
     owners = {app.app: subject for app in apps if (subject := app.subject_of(app.owner))}
     issuers = {app.issuer: app for app in apps}.values()
     overdrawn = (
         sa.select(accounts.c.name)
-        .where(accounts.c.id.in_(sa.select(debts.c.payer_id)))
-        .where(accounts.c.credit < -accounts.c.overdraft)
+        .where(overdrafts.overdrawn(overdrafts.default(session)))
         .order_by(accounts.c.credit, accounts.c.id)
     )
     subjects: set[str] = set()
@@ -70,7 +83,7 @@ def _read(session: Session, manager: str, above: int) -> tuple[Blocklist, bytes 
     digest = hashlib.sha256(msgspec.json.encode([payers, owners], order="sorted")).digest()
     stored = session.execute(blocklists.select().filter_by(manager=manager)).first()
     if stored and stored.digest == digest and stored.version > above:
-        return Blocklist(stored.version, payers, owners, omitted), None
+        return Blocklist(stored.version, payers, owners, omitted), digest
     version = max(stored.version if stored else 0, above) + 1
     if version > MAX_INTEGER:
         raise FeedError("the manager's list of blocked payers has the highest possible version")

@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from tollhouse.ledger import schema
+from tollhouse.ledger import overdrafts, revisions, schema
 from tollhouse.ledger.balances import Account, Balances, House
 from tollhouse.ledger.database import Session
 from tollhouse.ledger.errors import LedgerError
@@ -122,9 +122,8 @@ class Books:
         """Writes the accounts alone, for a change that moves no credit."""
         changed, debt_rows, rewritten = [], [], []
         for account in self._loaded.values():
-            row = _account_row(account)
-            if row != self._stored.get(account.id):
-                changed.append(row)
+            if _account_row(account) != self._stored.get(account.id):
+                changed.append(account)
             stored = self._stored_debts.get(account.id, [])
             if account.debts or stored:
                 current = [
@@ -134,6 +133,27 @@ class Books:
                 if current != stored:
                     rewritten.append(account.id)
                     debt_rows += current
-        self._session.upsert(accounts, changed)
+        if changed:
+            self._write_accounts(changed)
         self._session.among(debts.delete(), debts.c.payer_id, rewritten)
         self._session.append(debts, debt_rows)
+
+    def _write_accounts(self, changed: list[Account]) -> None:
+        numbers = revisions.allot(self._session, len(changed))
+        for account, number in zip(changed, numbers, strict=True):
+            account.changed = number
+        self._session.upsert(accounts, list(map(_account_row, changed)))
+        stored = [Account(*self._stored[each.id]) for each in changed if each.id in self._stored]
+        before, after = self._overdrawn(stored), self._overdrawn(changed)
+        if before != after:
+            count = self._house.overdrawn + len(after) - len(before)
+            totals = {"overdrawn": count, "blocking_changed": numbers[-1]}
+            self._session.execute(house.update(), totals)
+
+    def _overdrawn(self, among: list[Account]) -> dict[int, int]:
+        default = self._house.default_overdraft
+        return {
+            each.id: each.credit
+            for each in among
+            if each.credit < -overdrafts.limit(each.overdraft, default)
+        }

@@ -1,7 +1,8 @@
 """Notices when a manager's feed does not go on from where it left off.
 
-The cursor decides nothing: every pull starts at the oldest unacknowledged fee, and call ids alone
-say what is new. It is kept so that a loss is reported.
+The cursor decides nothing about settling: every pull starts at the oldest unacknowledged fee, and
+call ids alone say what is new. It is kept so that a loss is reported, and so that a manager can be
+told which fees the balances include.
 """
 
 from collections.abc import Iterator
@@ -73,6 +74,11 @@ def follow(
 def knows_epoch(session: Session, manager: str, epoch: str) -> bool:
     query = cursors.select().filter_by(manager=manager, epoch=epoch)
     return session.execute(query).first() is not None
+
+
+def settled_up_to(session: Session, manager: str, epoch: str) -> int:
+    query = sa.select(cursors.c.seq).filter_by(manager=manager, epoch=epoch)
+    return session.execute(query).scalar() or 0
 
 
 def listing(session: Session) -> Iterator[Incident]:

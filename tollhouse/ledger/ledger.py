@@ -8,7 +8,17 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Self
 
-from tollhouse.ledger import audit, blocking, continuity, parking, registry, reports, settlement
+from tollhouse.ledger import (
+    audit,
+    blocking,
+    continuity,
+    overdrafts,
+    parking,
+    registry,
+    reports,
+    settlement,
+    spendable,
+)
 from tollhouse.ledger.books import Books, find_account
 from tollhouse.ledger.database import Database
 from tollhouse.ledger.events import Page
@@ -16,6 +26,7 @@ from tollhouse.ledger.money import check_credits
 from tollhouse.ledger.names import manager_origin
 from tollhouse.ledger.schema import Kind
 from tollhouse.ledger.transfers import Transfer, Transfers
+from tollhouse.wire.balances import Copy, Update
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,13 +119,20 @@ class Ledger:
 
     # Settings
 
-    def set_overdraft(self, account: str, credits: int) -> None:
-        """How far into debt the account may go before managers refuse it."""
-        check_credits(credits, least=0)
+    def set_overdraft(self, account: str, credits: int | None) -> None:
+        """How far into debt managers let the account go. With None, it follows the default."""
+        if credits is not None:
+            check_credits(credits, least=0)
         with self._database.write() as session:
             books = Books(session)
             books.open_account(account).overdraft = credits
             books.save()
+
+    def set_default_overdraft(self, credits: int) -> None:
+        """The overdraft of every payer without their own, even of one who has no account."""
+        check_credits(credits, least=0)
+        with self._database.write() as session:
+            overdrafts.set_default(session, credits)
 
     def register(
         self,
@@ -152,6 +170,8 @@ class Ledger:
                     return Settled(0, 0, 0, [], [])
         with self._database.write() as session:
             outcome = settlement.settle(session, manager, page.events)
+            seen = continuity.settled_up_to(session, manager, page.epoch)
+            parking.release_settled(session, manager, (f for f in outcome.settled if f.seq <= seen))
             parked = parking.park(session, manager, outcome.refused)
             incidents = continuity.follow(session, manager, page, outcome.settled, parked)
         settled = len(outcome.settled)
@@ -170,6 +190,19 @@ class Ledger:
     def blocklist(self, manager: str, *, above: int = 0) -> blocking.Blocklist:
         """The payers that `manager` must refuse, under a version higher than `above`."""
         return blocking.blocklist(self._database, manager_origin(manager), above)
+
+    def last_blocklist(self, manager: str) -> blocking.Summary | None:
+        with self._database.read() as session:
+            return blocking.last_given_out(session, manager_origin(manager))
+
+    def next_update(self, manager: str, copy: Copy) -> Update | None:
+        """What `manager` must be sent next about balances, if anything."""
+        with self._database.read() as session:
+            return spendable.next_update(session, manager_origin(manager), copy)
+
+    def overdrawn_count(self) -> int:
+        with self._database.read() as session:
+            return overdrafts.stored_count(session)
 
     # Reports. An iterator reads one snapshot as it goes, in bounded memory.
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from tollhouse.ledger import reserves
 from tollhouse.ledger.database import Database, Session
 from tollhouse.ledger.errors import LedgerError
 from tollhouse.ledger.events import Event, read_event
@@ -43,14 +44,16 @@ class Retried:
     parked: int = 0
 
 
+def _by_fingerprint(manager: str, events: Iterable[Event]) -> dict[bytes, tuple[Event, str]]:
+    texts = ((event, event.text) for event in events)
+    return {hashlib.sha256(f"{manager} {each[1]}".encode()).digest(): each for each in texts}
+
+
 def never_parked(
     session: Session, manager: str, events: Iterable[Event]
 ) -> dict[bytes, tuple[Event, str]]:
     """Those of `events` that are not on record, each with its text, by fingerprint."""
-    new = {}
-    for event in events:
-        text = event.text
-        new[hashlib.sha256(f"{manager} {text}".encode()).digest()] = event, text
+    new = _by_fingerprint(manager, events)
     for (known,) in session.among(sa.select(parked.c.fingerprint), parked.c.fingerprint, new):
         del new[known]
     return new
@@ -60,15 +63,40 @@ def park(session: Session, manager: str, refused: Sequence[Refused]) -> list[Ref
     """Returns those that were not parked already."""
     refusals = {id(each.event): each for each in refused}
     new = never_parked(session, manager, (each.event for each in refused))
-    rows = []
+    rows, reserved = [], []
     for number, (fingerprint, (event, text)) in enumerate(new.items(), session.next_id(parked)):
         why = refusals[id(event)]
-        state = State.PARKED.value
-        rows.append(
-            (number, fingerprint, manager, text, why.reason.value, why.detail, state, session.now)
-        )
+        status = why.reason.value, why.detail, State.PARKED.value, session.now
+        if due := reserves.is_due(why):
+            reserved.append(event)
+        rows.append((number, fingerprint, manager, text, *status, due))
     session.append(parked, rows)
+    reserves.change(session, manager, reserved, 1)
     return [refusals[id(event)] for event, _ in new.values()]
+
+
+def release_settled(session: Session, manager: str, settled: Iterable[Event]) -> None:
+    """For fees that came again, and settled this time, in case they were parked before."""
+    fingerprints = _by_fingerprint(manager, settled)
+    _release(session, session.among(parked.select(), parked.c.fingerprint, fingerprints))
+
+
+def _release(session: Session, rows: Iterable[Any]) -> None:
+    for manager, held in _by_manager(row for row in rows if row.reserved).items():
+        reserves.change(session, manager, (read_event(row.event) for row in held), -1)
+        session.among(parked.update().values(reserved=False), parked.c.id, (r.id for r in held))
+
+
+def _take_off_list(session: Session, rows: Sequence[Any], state: State) -> None:
+    _release(session, rows)
+    session.among(parked.update().values(state=state), parked.c.id, (row.id for row in rows))
+
+
+def _by_manager(rows: Iterable[Any]) -> dict[str, list[Any]]:
+    grouped: dict[str, list[Any]] = {}
+    for row in rows:
+        grouped.setdefault(row.manager, []).append(row)
+    return grouped
 
 
 def listing(session: Session, *, everything: bool) -> Iterator[Parked]:
@@ -102,8 +130,8 @@ def retry(database: Database, ids: Collection[int] | None) -> Retried:
 
 
 def dismiss(session: Session, ids: Collection[int]) -> int:
-    unsettled = [row.id for row in _unsettled(session, ids)]
-    session.among(parked.update().values(state=State.DISMISSED), parked.c.id, unsettled)
+    unsettled = _unsettled(session, ids)
+    _take_off_list(session, unsettled, State.DISMISSED)
     return len(unsettled)
 
 
@@ -116,20 +144,17 @@ def _unsettled(session: Session, ids: Collection[int]) -> list[Any]:
 
 
 def _retry_rows(session: Session, rows: Sequence[Any], retried: Retried) -> None:
-    by_manager: dict[str, list[Any]] = {}
-    for row in rows:
-        by_manager.setdefault(row.manager, []).append(row)
-    for manager, waiting in by_manager.items():
+    for manager, waiting in _by_manager(rows).items():
         events = [read_event(row.event) for row in waiting]
         refused = {id(each.event): each for each in settle(session, manager, events).refused}
         settled, reworded = [], []
         for row, event in zip(waiting, events, strict=True):
             if (again := refused.get(id(event))) is None:
-                settled.append(row.id)
+                settled.append(row)
             elif (again.reason, again.detail) != (row.reason, row.detail):
                 now = row._asdict() | {"reason": again.reason.value, "detail": again.detail}
                 reworded.append(tuple(now.values()))
-        session.among(parked.update().values(state=State.SETTLED), parked.c.id, settled)
+        _take_off_list(session, settled, State.SETTLED)
         session.upsert(parked, reworded)
         retried.settled += len(settled)
         retried.parked += len(refused)

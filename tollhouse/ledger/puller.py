@@ -1,4 +1,4 @@
-"""Pulls each manager's fees into the ledger: pull, commit, acknowledge, block payers.
+"""Pulls each manager's fees into the ledger: pull, commit, acknowledge, send balances.
 
 Nothing is remembered about what to acknowledge. After any failure the next pull starts from the
 oldest unacknowledged fee, and the ledger recognises those that it already has.
@@ -15,7 +15,8 @@ from dataclasses import dataclass
 
 from tollhouse.ledger.errors import FeedError, LedgerError
 from tollhouse.ledger.events import Page
-from tollhouse.ledger.feed import MAX_PAGE, Connect, Feed, NoBlocking, StaleVersion
+from tollhouse.ledger.feed import MAX_PAGE, Connect, Feed
+from tollhouse.ledger.informer import Informer
 from tollhouse.ledger.ledger import Ledger, Settled
 from tollhouse.ledger.metrics import Metrics
 from tollhouse.ledger.names import manager_origin
@@ -29,7 +30,6 @@ PROGRESS_SECONDS = 2.0
 STOP_SECONDS = 5.0
 # The Go runtime refuses priced calls at 4096 waiting fees, so a busy feed gets no pause.
 BUSY_PULL = 1000
-VERSION_ATTEMPTS = 5
 
 
 @dataclass
@@ -75,7 +75,7 @@ class Puller:
         self._side_by_side(lambda source: source.attempt(lambda: source.drain(stop)), stop)
         if len(self._sources) > 1:
             # Fees from a slow manager may have emptied the account of a quick one's caller.
-            self._side_by_side(lambda source: source.block_again(), threading.Event())
+            self._side_by_side(lambda source: source.inform_again(), threading.Event())
         return self.results
 
     def run(self, stop: threading.Event, interval: float = INTERVAL) -> None:
@@ -113,7 +113,7 @@ class _Source:
         self._ledger = ledger
         self._manager = feed.manager
         self._metrics = metrics
-        self._warned: set[str] = set()
+        self._informer = Informer(ledger, feed, self._settle)
         metrics.watch(feed.manager)
 
     def follow(self, stop: threading.Event, interval: float) -> None:
@@ -142,9 +142,9 @@ class _Source:
         self.totals.error = None
         return True
 
-    def block_again(self) -> None:
+    def inform_again(self) -> None:
         if self.totals.error is None:
-            self.attempt(self._block)
+            self.attempt(self._inform)
 
     def drain(self, stop: threading.Event) -> None:
         progress = _Progress(self._manager)
@@ -159,9 +159,9 @@ class _Source:
                 # The answer to an acknowledgement is the next page.
                 page = self.feed.pull(acknowledgement, limit=1 if last else None)
             try:
-                self._block()
+                self._inform()
             except FeedError:
-                # The fees go on flowing, and the list is sent again after the next page.
+                # The fees go on flowing, and the balances are sent again after the next page.
                 if last:
                     raise
             if stuck and not last:
@@ -195,35 +195,10 @@ class _Source:
         for reason, count in Counter(each.reason for each in settled.parked).items():
             log.warning("%s: parked %d as %s: %s", self._manager, count, reason, examples[reason])
 
-    def _block(self) -> None:
-        """Sends the list even if it has not changed, since the manager may have been restored."""
-        if not self._ledger.apps(self._manager):
-            # This may be a manager known by another URL, whose list an empty one would wipe.
-            self._warn_once("no app is registered under this URL, so its fees will be parked")
-            return
-        above = 0
-        for _ in range(VERSION_ATTEMPTS):
-            blocklist = self._ledger.blocklist(self._manager, above=above)
-            try:
-                self.feed.block(blocklist)
-            except StaleVersion as stale:
-                # Another puller overtook us, or this ledger was restored from a backup.
-                above = max(stale.stored, blocklist.version)
-                continue
-            except NoBlocking:
-                self._warn_once("it cannot block payers, so an empty account can go on spending")
-                return
-            if blocklist.omitted:
-                self._warn_once("too many payers to block: the smallest debtors are left out")
-            self.totals.blocked = len(blocklist.payers)
-            self._metrics.blocked.labels(self._manager).set(self.totals.blocked)
-            return
-        raise FeedError("it refuses every version of the blocked payers as stale")
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            log.warning("%s: %s", self._manager, message)
+    def _inform(self) -> None:
+        if (blocked := self._informer.inform()) is not None:
+            self.totals.blocked = blocked
+            self._metrics.blocked.labels(self._manager).set(blocked)
 
 
 class _Progress:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from tollhouse.ledger import names
+from tollhouse.ledger import names, overdrafts
 from tollhouse.ledger.books import Books
 from tollhouse.ledger.database import Session
 from tollhouse.ledger.errors import LedgerError
@@ -79,6 +79,7 @@ def register(
                 f"{current.issuer}; replace it to change where its later fees go"
             )
     books.save()
+    overdrafts.note_new_terms(session)
     number = session.next_id(registrations)
     row = (number, manager, app, issuer, account.id, session.now, qualified)
     session.append(registrations, [row])

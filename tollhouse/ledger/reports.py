@@ -9,6 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from tollhouse.ledger import overdrafts
 from tollhouse.ledger.books import find_account
 from tollhouse.ledger.database import Session
 from tollhouse.ledger.errors import LedgerError
@@ -95,18 +96,21 @@ def within(day: date, since: date | None, until: date | None) -> bool:
     return (since or day) <= day <= (until or day)
 
 
-def _balance(row: Any) -> Balance:
-    _, name, credit, earnings, held, _, _, overdraft = row
+def _balance(row: Any, default_overdraft: int) -> Balance:
+    _, name, credit, earnings, held, _, _, own_overdraft, _ = row
+    overdraft = overdrafts.limit(own_overdraft, default_overdraft)
     total = credit + earnings + held
     return Balance(name, total, credit, earnings, held, overdraft, credit < -overdraft)
 
 
 def balance(session: Session, name: str) -> Balance:
-    return _balance(find_account(session, name))
+    return _balance(find_account(session, name), overdrafts.default(session))
 
 
 def balances(session: Session) -> Balances:
-    details = sorted(map(_balance, session.stream(accounts.select())), key=lambda b: b.account)
+    default = overdrafts.default(session)
+    found = (_balance(row, default) for row in session.stream(accounts.select()))
+    details = sorted(found, key=lambda each: each.account)
     return Balances(details, session.execute(sa.select(house.c.platform)).scalar_one())
 
 

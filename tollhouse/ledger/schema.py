@@ -12,6 +12,7 @@ from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
+    Index,
     Integer,
     LargeBinary,
     MetaData,
@@ -21,7 +22,7 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-REVISION = "0001"
+REVISION = "0002"
 VERSION_TABLE = "ledger_version"
 # The platform's id in `entries` and `debts`. It has no row in `accounts`, so no name can reach it.
 HOUSE = 0
@@ -143,6 +144,9 @@ house = Table(
     metadata,
     _id(),
     *_integers("platform", "invoiced", "outside", "volume", "last_transaction"),
+    *_integers("default_overdraft"),
+    *_integers("overdrawn"),  # how many accounts are past their limit
+    *_integers("blocking_changed"),  # the last change that may alter a list of blocked payers
 )
 
 accounts = Table(
@@ -150,7 +154,9 @@ accounts = Table(
     metadata,
     _id(),
     Column("name", Text, nullable=False, unique=True),
-    *_integers("credit", "earnings", "held", "net_fees", "unfunded", "overdraft"),
+    *_integers("credit", "earnings", "held", "net_fees", "unfunded"),
+    Column("overdraft", BigInteger),  # if it has one of its own
+    Column("changed", BigInteger, nullable=False, index=True),
 )
 
 # Whom each negative credit is owed to. A payer's debts are repaid in order of position.
@@ -173,7 +179,20 @@ parked = Table(
     *_texts("manager", "event", "reason", "detail"),
     Column("state", Text, nullable=False, index=True),
     *_integers("time"),
+    Column("reserved", Boolean, nullable=False),  # it is counted in `reserves`
 )
+
+reserves = Table(
+    "reserves",
+    metadata,
+    *(Column(name, Text, primary_key=True) for name in ("manager", "issuer", "subject")),
+    *_texts("credits"),  # in digits, since no limit applies to what is parked
+    *_integers("changed"),
+    Index("ix_reserves_changed", "manager", "issuer", "changed"),
+)
+
+# The last `changed` that each write gave out, with a random mark.
+revisions = Table("revisions", metadata, _id(), *_texts("mark"))
 
 cursors = Table(
     "cursors",
@@ -189,4 +208,6 @@ blocklists = Table(
     Column("manager", Text, primary_key=True),
     *_integers("version"),
     Column("digest", LargeBinary, nullable=False),
+    *_integers("read_at"),  # the house's `blocking_changed` at the time
+    *_integers("payers", "omitted"),
 )

@@ -77,7 +77,7 @@ def settle(
     as_json: bool,
     connection: Connection,
 ) -> None:
-    """Pull fees from managers, settle them, and block payers who are out of credit."""
+    """Pull fees from managers, settle them, and tell the managers what payers can spend."""
     with open_ledger() as ledger, _diagnostics():
         puller = Puller(ledger, urls, connection.client, page_size=page_size)
         if metrics is not None:

@@ -102,13 +102,29 @@ def void(ledger: Ledger, number: int, **details: Any) -> Transfer:
 
 
 @group.command()
-@click.argument("account")
-@click.argument("credits", type=int)
-def overdraft(account: str, credits: int) -> None:
-    """Set how far into debt an account may go before it is blocked."""
+@click.argument("account", required=False)
+@click.argument("credits", type=int, required=False)
+@click.option(
+    "--default",
+    type=int,
+    metavar="CREDITS",
+    help="Set it for every payer without their own, even one who has no account.",
+)
+@click.option("--reset", is_flag=True, help="Let ACCOUNT follow the default again.")
+def overdraft(account: str | None, credits: int | None, default: int | None, reset: bool) -> None:
+    """Set how far into debt managers let a payer go."""
+    if [credits is not None, default is not None, reset].count(True) != 1 or (
+        (account is None) == (default is None)
+    ):
+        raise click.UsageError("give ACCOUNT CREDITS, or ACCOUNT --reset, or --default CREDITS")
     with open_ledger(create=True) as ledger:
-        ledger.set_overdraft(account, credits)
-    click.echo(printable(f"{account} may owe up to {credits:,} credits ({pounds(credits)})."))
+        if account is not None:
+            ledger.set_overdraft(account, credits)
+            who, limit = account, ledger.balance(account).overdraft
+        else:
+            who, limit = "A payer with no overdraft of their own", default or 0
+            ledger.set_default_overdraft(limit)
+    click.echo(printable(f"{who} may owe up to {limit:,} credits ({pounds(limit)})."))
 
 
 @group.command()
