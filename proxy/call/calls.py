@@ -33,6 +33,7 @@ class Calls:
     ) -> None:
         self.blocked = BlockedPayers()
         self._audience = config.auth.audience
+        self._top_up_url = config.fees.top_up_url
         self._recorder = recorder
         self._keys = services.keys
         self._hub = services.control
@@ -61,8 +62,8 @@ class Calls:
                     await reply.send(204, [_ALLOW], b"")
                     return
                 context.price = await self._admit(app, tool.price, price, request, caller)
-        except Refusal:
-            if await replay_if_paid(self._keys, app, price, request, reply, refused=True):
+        except Refusal as refusal:
+            if await replay_if_paid(self._keys, app, price, request, reply, refusal):
                 return
             raise
 
@@ -72,7 +73,7 @@ class Calls:
                 await self._seller.sell(
                     app, backend, tool.name, context.price, caller.payer, request, lines, reply
                 )
-            elif not await replay_if_paid(self._keys, app, price, request, reply, refused=False):
+            elif not await replay_if_paid(self._keys, app, price, request, reply, None):
                 await self._serve_free(app, backend, configuring, request, lines, reply)
         except AppFault as fault:
             context.record.fault = str(fault)
@@ -81,17 +82,27 @@ class Calls:
     async def _admit(
         self, app: App, listed: Price, due: Price | None, request: Request, caller: Caller
     ) -> Price | None:
-        """The approved price, with a slot reserved for its fee; or None if a wallet waives it."""
+        """The approved price, with a slot and credit held for it; or None if a wallet waives it."""
         gate.refuse_upgrade(request)
-        await self._recorder.reserve(app.name)
-        approved = None
+        recorder, context = self._recorder, request.context
+        await recorder.reserve(app.name)
+        approved, held = None, 0
         try:
             if not (due and due.free_for_wallet and await self._is_wallet(request)):
-                approved = gate.consent(app, listed, due, request, caller, self.blocked)
+                payer = gate.payer_of(app, listed, caller, self.blocked, self._top_up_url)
+                hold = gate.hold_for(app, due, payer, recorder.terms)
+                if hold and not recorder.credit.take(payer, hold):
+                    await self._borrow(payer, hold)
+                context.held = held = hold
+                approved = gate.consent(listed, due, request)
         finally:
             if approved is None:
-                self._recorder.release(app.name)
+                recorder.release(app.name, caller.payer, held)
         return approved
+
+    async def _borrow(self, payer: str, credits: int) -> None:
+        if missing := await self._recorder.credit.borrow_and_take(payer, credits):
+            raise gate.out_of_credit(missing, self._top_up_url)
 
     async def _is_wallet(self, request: Request) -> bool:
         if self._wallet_keys is None:

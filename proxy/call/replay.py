@@ -6,14 +6,20 @@ from tollhouse.proxy.call.receipts import Receipting
 from tollhouse.proxy.call.relay import presented
 from tollhouse.proxy.call.request_hash import RequestHash, hash_request
 from tollhouse.proxy.core.apps import App
+from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.exchange import Reply, Request
 from tollhouse.proxy.core.hub import KeyStore
-from tollhouse.proxy.rules.gate import approval_of
+from tollhouse.proxy.rules.gate import PAYER_REFUSED, approval_of
 from tollhouse.wire.price import price_text
 
 
 async def replay_if_paid(
-    store: KeyStore, app: App, price: Price | None, request: Request, reply: Reply, refused: bool
+    store: KeyStore,
+    app: App,
+    price: Price | None,
+    request: Request,
+    reply: Reply,
+    refused: Refusal | None,
 ) -> bool:
     """For a call that would be refused, or run for nothing, were it new.
 
@@ -27,6 +33,9 @@ async def replay_if_paid(
         return False
     key = Key(sent_key, payer, app.name)
     holder = await store.find_key(key.id)
+    if holder and not holder.answer and refused and refused.code == PAYER_REFUSED:
+        # The first call may hold the missing credit, and a 402 would say that nothing is charged.
+        await key.kept_for_repeat(holder, await hash_request(request))
     if not holder or not holder.answer:
         return False
     kept = key.unseal(holder.call_id, holder.answer)

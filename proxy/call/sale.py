@@ -41,7 +41,7 @@ class Seller:
         header_lines: bytes,
         reply: Reply,
     ) -> None:
-        """Runs the call. It takes over the slot that was reserved for it, however it ends."""
+        """Runs the call. It takes over the slot and the credit held for it, however it ends."""
         context, fields = request.context, request.fields
         call_id, time = next(self._call_ids), context.record.time
         fee = Fee(app.name, tool, call_id, payer, 0, time, app.image_digest, self._issuer)
@@ -96,9 +96,9 @@ class Seller:
     def _record(self, fee: Fee, context: Context) -> None:
         if fee.credits:
             context.record.credits = fee.credits
-            self._recorder.record(fee)
+            self._recorder.record(fee, context.held)
         else:
-            self._recorder.release(fee.app)
+            self._recorder.release(fee.app, fee.caller_sub, context.held)
 
 
 async def _dispatch(

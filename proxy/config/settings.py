@@ -39,6 +39,8 @@ class Auth(Section, frozen=True):
 
 class Fees(Section, frozen=True):
     capacity: Count = 1_000_000
+    prepaid: bool = False  # refuse priced calls until a ledger has sent balances
+    top_up_url: Annotated[str, Meta(pattern=r"^https?://[!-~]{1,2000}\Z")] | None = None
 
 
 class Cors(Section, frozen=True):

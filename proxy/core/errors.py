@@ -53,6 +53,11 @@ def billing_backlog() -> Refusal:
     return Refusal(503, "billing_backlog", "billing backlog: retry shortly", retry_after(30))
 
 
+def awaiting_balances() -> Refusal:
+    message = "the ledger has not yet sent the payers' balances: retry shortly"
+    return Refusal(503, "awaiting_balances", message, retry_after(5))
+
+
 def method_not_allowed(*allowed: str) -> Refusal:
     methods = ", ".join(allowed)
     return Refusal(405, "method_not_allowed", f"use {methods}", [(b"Allow", methods.encode())])

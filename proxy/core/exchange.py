@@ -46,6 +46,7 @@ class Context(msgspec.Struct):
     sender: object
     payer: str | None = None
     price: Price | None = None  # once the payer has approved it
+    held: int = 0  # of the payer's credit
     outlives_caller: bool = False  # if so, the call is not cancelled when the caller leaves
     # If set, it is told the payer before a paid call is dispatched, and may raise Refusal.
     check_payer: Callable[[str], Awaitable[None]] | None = None

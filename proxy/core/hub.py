@@ -8,19 +8,19 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tollhouse.proxy.core.apps import Target
-from tollhouse.proxy.core.messages import KeyEnding, KeyHolder, Quoted, Records, Session
+from tollhouse.proxy.core.messages import KeyEnding, KeyHolder, Loanable, Quoted, Records, Session
 
 # In each answer of the management API: the route's pattern, for the log and the metrics.
 ROUTE_HEADER = b"X-Tollhouse-Route"
 
 
 class FeeRing(Protocol):
-    """The queue of unacknowledged fees. A slot is the room for one."""
+    """The queue of unacknowledged fees, which lends what a fee needs: a slot, and credit."""
 
-    async def lend(self, worker: int, app: str) -> bool:
-        """Grants the worker some of the app's free slots, if there are any."""
+    async def lend(self, worker: int, what: Loanable, name: str, need: int) -> int:
+        """Grants the worker at least `need` and returns 0, or returns how much is missing."""
 
-    def take_back(self, worker: int, app: str, slots: int) -> None: ...
+    def take_back(self, worker: int, what: Loanable, amounts: dict[str, int]) -> None: ...
 
     def submit(self, worker: int, records: Records) -> None: ...
 

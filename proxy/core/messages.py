@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from enum import Enum, auto
 from typing import Any
 
 import msgspec
@@ -30,6 +31,17 @@ class BlockedPayers:
     owners: dict[str, str] = field(default_factory=dict)  # by app; an owner's calls cost nothing
 
 
+@dataclass(frozen=True, slots=True)
+class Terms:
+    prepaid: bool = False  # whether a priced call must hold its price
+    owners: dict[str, str] = field(default_factory=dict)  # by app; an owner's calls hold nothing
+
+
+class Loanable(Enum):
+    SLOTS = auto()  # room for one fee each, by app
+    CREDIT = auto()  # by payer
+
+
 class Fee(msgspec.Struct, gc=False):
     """An event of the feed, less the `seq` that storing it gives."""
 
@@ -51,11 +63,15 @@ class FeeBatch:
     count: int
     credits: int
     events: str
+    by_payer: str  # their credits
 
     @staticmethod
     def of(fees: list[Fee]) -> "FeeBatch":
-        credits = sum([fee.credits for fee in fees])
-        return FeeBatch(fees[0].app, len(fees), credits, msgspec.json.encode(fees).decode())
+        credits: dict[str, int] = {}
+        for fee in fees:
+            credits[fee.caller_sub] = credits.get(fee.caller_sub, 0) + fee.credits
+        events, by_payer = (msgspec.json.encode(each).decode() for each in (fees, credits))
+        return FeeBatch(fees[0].app, len(fees), sum(credits.values()), events, by_payer)
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +99,7 @@ class Records:
     """What a worker hands in. It is stored whole or not at all."""
 
     fees: list[FeeBatch] = field(default_factory=list)
+    credit: dict[str, int] = field(default_factory=dict)  # borrowed, and spent on those fees
     endings: list[KeyEnding] = field(default_factory=list)
     receipts: list[tuple[bytes, bytes]] = field(default_factory=list)
     spent_ids: list[tuple[int, bytes]] = field(default_factory=list)  # added by the hub

@@ -76,6 +76,7 @@ class Readings:
     backlog: Counter[str]
     oldest_fee_seconds: float
     store_writable: bool
+    prepaid: bool
     connections: int
     workers: int
 
@@ -107,6 +108,7 @@ class _Exposition(Collector):
                 {(): now.oldest_fee_seconds},
             ),
             ("tollhouse_fee_store_writable", "1 or 0.", "", {(): now.store_writable}),
+            ("tollhouse_prepaid", "1 if priced calls need credit.", "", {(): now.prepaid}),
             ("tollhouse_connections", "Open connections from callers.", "", {(): now.connections}),
             ("tollhouse_workers", "Workers that are serving.", "", {(): now.workers}),
         ]

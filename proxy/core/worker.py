@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from tollhouse.proxy.core.apps import App
-from tollhouse.proxy.core.messages import BlockedPayers, Jwks, Snapshot
+from tollhouse.proxy.core.messages import BlockedPayers, Jwks, Loanable, Snapshot, Terms
 from tollhouse.proxy.core.metrics import Tally
 
 
@@ -28,11 +28,16 @@ class WorkerControl(Protocol):
 class Borrower(Protocol):
     """A worker's fee recorder."""
 
-    def grant(self, app: str, slots: int) -> None: ...
+    def grant(self, what: Loanable, name: str, amount: int) -> None: ...
+
+    async def give_back(self, what: Loanable, names: list[str] | None) -> None:
+        """Returns what is free under these names, or under all, and the rest as calls free it."""
+
+    def set_terms(self, terms: Terms) -> None: ...
 
     def set_writable(self, writable: bool) -> None: ...
 
-    async def hand_in(self, return_slots_of: str | None) -> None: ...
+    async def hand_in(self) -> None: ...
 
 
 class Workers(Protocol):

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import itertools
 import queue
-import secrets
 import sqlite3
 import threading
 from collections.abc import Callable
@@ -19,8 +18,7 @@ from typing import Any, TypeVar
 
 from tollhouse.proxy.core.logs import log
 
-FORMAT_VERSION = 1
-_SCHEMA = """
+_FIRST_FORMAT = """
 CREATE TABLE state (name TEXT PRIMARY KEY, value NOT NULL) WITHOUT ROWID;
 CREATE TABLE fees (seq INTEGER PRIMARY KEY AUTOINCREMENT, app TEXT NOT NULL, event TEXT NOT NULL);
 CREATE TABLE backlog (app TEXT PRIMARY KEY, count INTEGER NOT NULL) WITHOUT ROWID;
@@ -37,7 +35,7 @@ CREATE TABLE used (id BLOB PRIMARY KEY, expires REAL NOT NULL) WITHOUT ROWID;
 CREATE INDEX used_by_age ON used (expires);
 CREATE TABLE spent_ids (id INTEGER PRIMARY KEY, expires INTEGER NOT NULL, names BLOB NOT NULL);
 CREATE INDEX spent_ids_by_age ON spent_ids (expires);
-INSERT INTO state VALUES ('keys', 0), ('kept_bytes', 0);
+INSERT INTO state VALUES ('keys', 0), ('kept_bytes', 0), ('epoch', lower(hex(randomblob(16))));
 CREATE TRIGGER key_added AFTER INSERT ON keys BEGIN
     UPDATE state SET value = value + 1 WHERE name = 'keys'; END;
 CREATE TRIGGER key_removed AFTER DELETE ON keys BEGIN
@@ -47,6 +45,18 @@ CREATE TRIGGER kept_added AFTER INSERT ON kept BEGIN
 CREATE TRIGGER kept_removed AFTER DELETE ON kept BEGIN
     UPDATE state SET value = value - old.size WHERE name = 'kept_bytes'; END;
 """
+_BALANCES = """
+CREATE TABLE balances (
+    payer TEXT PRIMARY KEY, spendable INTEGER NOT NULL, generation INTEGER NOT NULL
+) WITHOUT ROWID;
+CREATE TABLE owners (app TEXT PRIMARY KEY, payer TEXT NOT NULL) WITHOUT ROWID;
+CREATE TABLE queued (
+    payer TEXT, app TEXT, credits INTEGER NOT NULL, PRIMARY KEY (payer, app)
+) WITHOUT ROWID;
+CREATE TABLE acknowledged (payer TEXT PRIMARY KEY, credits INTEGER NOT NULL) WITHOUT ROWID;
+"""
+_MIGRATIONS = (_FIRST_FORMAT, _BALANCES)
+FORMAT_VERSION = len(_MIGRATIONS)
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 Item = TypeVar("Item")
@@ -198,11 +208,9 @@ def _connect(path: Path) -> sqlite3.Connection:
     try:
         connection.execute("PRAGMA journal_mode = WAL")
         connection.execute("PRAGMA synchronous = FULL")
-        if not connection.execute("PRAGMA user_version").fetchone()[0]:
-            connection.executescript(
-                f"BEGIN; {_SCHEMA} INSERT INTO state VALUES ('epoch', '{secrets.token_hex(16)}');"
-                f" PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"
-            )
+        found = connection.execute("PRAGMA user_version").fetchone()[0]
+        for version, script in enumerate(_MIGRATIONS[found:], found + 1):
+            connection.executescript(f"BEGIN; {script} PRAGMA user_version = {version}; COMMIT;")
     except sqlite3.Error:
         connection.close()
         raise

@@ -1,11 +1,12 @@
-"""A worker's side of fees: it holds slots in the ring, and hands in what it records."""
+"""A worker's side of fees: it holds slots and payers' credit, and hands in what it records."""
 
 import asyncio
 from collections import defaultdict
 
 from tollhouse.proxy.core.errors import billing_backlog
 from tollhouse.proxy.core.hub import FeeRing
-from tollhouse.proxy.core.messages import Fee, FeeBatch, KeyEnding, Records
+from tollhouse.proxy.core.messages import Fee, FeeBatch, KeyEnding, Loanable, Records, Terms
+from tollhouse.proxy.fees.loans import Borrowed
 
 # A fee is handed in at once unless another just was. A sync for every call would cost more than
 # the call, and a crash may lose the last 100 ms.
@@ -13,11 +14,14 @@ _REST_SECONDS = 0.02
 
 
 class FeeRecorder:
-    def __init__(self, worker: int, ring: FeeRing) -> None:
+    def __init__(self, worker: int, ring: FeeRing, most_loans: int) -> None:
+        self.terms = Terms()
+        self.credit = Borrowed(Loanable.CREDIT, worker, ring, most_loans)
+        self._slots = Borrowed(Loanable.SLOTS, worker, ring, most_loans)
+        self._borrowed = {Loanable.CREDIT: self.credit, Loanable.SLOTS: self._slots}
         self._worker = worker
         self._ring = ring
         self._loop = asyncio.get_running_loop()
-        self._free: defaultdict[str, int] = defaultdict(int)
         self._writable = True
         self._fees: defaultdict[str, list[Fee]] = defaultdict(list)
         self._records = Records()
@@ -26,18 +30,24 @@ class FeeRecorder:
 
     async def reserve(self, app: str) -> None:
         """Takes a slot, which `record` uses or `release` gives back."""
-        while self._writable and not self._free[app]:
-            if not await self._ring.lend(self._worker, app) and not self._free[app]:
-                raise billing_backlog()
         if not self._writable:
             raise billing_backlog()
-        self._free[app] -= 1
+        if not self._slots.take(app, 1) and await self._slots.borrow_and_take(app, 1):
+            raise billing_backlog()
 
-    def release(self, app: str) -> None:
-        self._free[app] += 1
+    def release(self, app: str, payer: str | None = None, held: int = 0) -> None:
+        """Gives back a slot, and the credit that was held with it."""
+        self._slots.release(app, 1)
+        if payer and held:
+            self.credit.release(payer, held)
 
-    def record(self, fee: Fee) -> None:
+    def record(self, fee: Fee, held: int = 0) -> None:
         self._fees[fee.app].append(fee)
+        if held:
+            payer, spent = fee.caller_sub, self._records.credit
+            spent[payer] = spent.get(payer, 0) + fee.credits
+            if held > fee.credits:
+                self.credit.release(payer, held - fee.credits)
         if not self._scheduled:
             self._schedule()
 
@@ -66,14 +76,19 @@ class FeeRecorder:
 
     # Called by the hub.
 
-    def grant(self, app: str, slots: int) -> None:
-        self._free[app] += slots
+    def grant(self, what: Loanable, name: str, amount: int) -> None:
+        self._borrowed[what].grant(name, amount)
+
+    async def give_back(self, what: Loanable, names: list[str] | None) -> None:
+        await asyncio.sleep(0)  # a call that has just been granted, or ended, acts on its next turn
+        self._borrowed[what].give_back(names)
+
+    def set_terms(self, terms: Terms) -> None:
+        self.terms = terms
 
     def set_writable(self, writable: bool) -> None:
         self._writable = writable
 
-    async def hand_in(self, return_slots_of: str | None) -> None:
+    async def hand_in(self) -> None:
         await asyncio.sleep(0)  # a call whose last bytes have just left records on its next turn
         self._submit()
-        if return_slots_of and (slots := self._free.pop(return_slots_of, 0)):
-            self._ring.take_back(self._worker, return_slots_of, slots)

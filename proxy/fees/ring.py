@@ -6,6 +6,7 @@ from datetime import datetime
 from sqlite3 import Connection
 
 from tollhouse.proxy.core.messages import FeeBatch
+from tollhouse.proxy.fees import balances
 from tollhouse.proxy.fees.database import read_state
 
 # Dropping more in one transaction would hold up new fees for too long.
@@ -25,6 +26,7 @@ def append(connection: Connection, batch: FeeBatch) -> None:
         (batch.app, batch.events),
     )
     _count(connection, batch.app, batch.count)
+    balances.count_queued(connection, batch)
 
 
 def _count(connection: Connection, app: str, change: int) -> None:
@@ -66,6 +68,7 @@ def drop_some(connection: Connection, epoch: str, last: int) -> bool:
     query = "SELECT app, count(*) FROM fees WHERE seq <= ? GROUP BY app"
     for app, count in connection.execute(query, (end,)).fetchall():
         _count(connection, app, -count)
+    balances.count_acknowledged(connection, end)
     connection.execute("DELETE FROM fees WHERE seq <= ?", (end,))
     return end < last
 

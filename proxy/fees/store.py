@@ -1,4 +1,4 @@
-"""The hub's side of fees: it lends slots in the ring to workers, and stores what they record."""
+"""The hub's side of fees: it lends slots and credit to workers, and stores what they record."""
 
 import asyncio
 import contextlib
@@ -9,33 +9,38 @@ from pathlib import Path
 from sqlite3 import Connection
 
 from tollhouse.proxy.config.settings import Limits
-from tollhouse.proxy.core.errors import Refusal, billing_backlog, retry_after
+from tollhouse.proxy.core.errors import Refusal, awaiting_balances, billing_backlog, retry_after
 from tollhouse.proxy.core.link import PeerGone
 from tollhouse.proxy.core.logs import log
-from tollhouse.proxy.core.messages import KeyEnding, KeyHolder, Records
+from tollhouse.proxy.core.messages import KeyEnding, KeyHolder, Loanable, Records, Terms
 from tollhouse.proxy.core.worker import Borrower
-from tollhouse.proxy.fees import keys, ring, spent_ids
+from tollhouse.proxy.fees import balances, keys, ring, spent_ids
 from tollhouse.proxy.fees.database import Database, Result, StoreError, Work, write_state
+from tollhouse.proxy.fees.loans import Lender
 
-_LARGEST_LOAN = 512
 _RETRY_SECONDS = 0.5
 _EXPIRE_EVERY_SECONDS = 30
 
 
 class FeeStore:
-    def __init__(self, path: Path, capacity: int, limits: Limits) -> None:
+    def __init__(self, path: Path, capacity: int, limits: Limits, issuer: str) -> None:
         self.credits_charged: Counter[str] = Counter()
         self.writable = True
+        self.terms = Terms()
+        self._issuer = issuer
         self._database = Database(path)
         self._claim_all = partial(keys.claim, limits=limits)
         self._capacity = capacity
         self._limits = limits
         self._stored: Counter[str] = Counter()
         self._unstored: Counter[str] = Counter()
+        self._unstored_credit: Counter[str] = Counter()
         self._failed: list[Records] = []
         self._ids = spent_ids.SpentIds()
         self._borrowers: dict[int, Borrower] = {}
-        self._lent: dict[int, Counter[str]] = {}
+        self.credit = Lender(Loanable.CREDIT, self._unspent_credit, self._borrowers)
+        slots = Lender(Loanable.SLOTS, self._unused_slots, self._borrowers)
+        self._lenders = {Loanable.CREDIT: self.credit, Loanable.SLOTS: slots}
         self._upkeep: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
@@ -58,52 +63,62 @@ class FeeStore:
     def backlog(self) -> Counter[str]:
         return self._stored + self._unstored
 
-    # Slots.
+    # Loans.
 
     def join(self, worker: int, borrower: Borrower) -> None:
         self._borrowers[worker] = borrower
-        self._lent[worker] = Counter()
         borrower.set_writable(self.writable)
+        borrower.set_terms(self.terms)
 
     def leave(self, worker: int) -> None:
         self._borrowers.pop(worker, None)
-        self._lent.pop(worker, None)
+        for lender in self._lenders.values():
+            lender.write_off(worker)
 
-    async def lend(self, worker: int, app: str) -> bool:
-        if self._room(app) <= 0 and any(lent[app] for lent in self._lent.values()):
-            await self.collect(return_slots_of=app)
-        room = self._room(app)
-        if room <= 0 or worker not in self._lent:
-            return False
-        slots = max(1, min(_LARGEST_LOAN, room // (8 * len(self._lent))))
-        self._lent[worker][app] += slots
-        self._borrowers[worker].grant(app, slots)
-        return True
+    async def lend(self, worker: int, what: Loanable, name: str, need: int) -> int:
+        return await self._lenders[what].lend(worker, name, need)
 
-    def _room(self, app: str) -> int:
-        lent = sum(lent[app] for lent in self._lent.values())
-        return self._capacity - self._stored[app] - self._unstored[app] - lent
+    def take_back(self, worker: int, what: Loanable, amounts: dict[str, int]) -> None:
+        lender = self._lenders[what]
+        for name, amount in amounts.items():
+            lender.take_back(worker, name, amount)
 
-    def take_back(self, worker: int, app: str, slots: int) -> None:
-        if worker in self._lent:
-            self._lent[worker][app] -= slots
+    async def _unused_slots(self, app: str) -> int:
+        return self._capacity - self._stored[app] - self._unstored[app]
+
+    async def _unspent_credit(self, payer: str) -> int:
+        # The database's results arrive in its own order. So, with no other await after this one,
+        # each fee that was handed in is in exactly one of the two amounts.
+        stored = await self.read(partial(balances.spendable, payer=payer, issuer=self._issuer))
+        if stored is None:
+            raise awaiting_balances()
+        return stored - self._unstored_credit[payer]
+
+    async def set_terms(self, terms: Terms) -> None:
+        """Once it returns, no credit is used that was lent before."""
+        self.terms = terms
+        for borrower in self._borrowers.values():
+            borrower.set_terms(terms)
+        await self.collect()  # fees for which nothing was held
+        await self.credit.recall_all()
 
     # Writing.
 
-    async def collect(self, return_slots_of: str | None = None) -> None:
+    async def collect(self) -> None:
         """Has every worker hand in what it holds, so that the next read sees it."""
 
         async def ask(borrower: Borrower) -> None:
             with contextlib.suppress(PeerGone):
-                await borrower.hand_in(return_slots_of)
+                await borrower.hand_in()
 
         await asyncio.gather(*map(ask, self._borrowers.values()))
 
     def submit(self, worker: int, records: Records) -> None:
         slots = records.slots()
-        for app, count in slots.items():
-            self.take_back(worker, app, count)
+        self.take_back(worker, Loanable.SLOTS, slots)
+        self.take_back(worker, Loanable.CREDIT, records.credit)
         self._unstored += slots
+        self._unstored_credit.update(records.credit)
         records.spent_ids = self._ids.take_unstored()
         self._store([records])
 
@@ -124,6 +139,7 @@ class FeeStore:
                 return
             for records in handed_in:
                 self._unstored -= records.slots()
+                self._unstored_credit -= Counter(records.credit)
                 for batch in records.fees:
                     self.credits_charged[batch.app] += batch.credits
 

@@ -84,6 +84,7 @@ class PlatformRoutes:
             store.backlog,
             (datetime.now(UTC) - oldest).total_seconds() if oldest else 0,
             store.writable,
+            store.terms.prepaid,
             sum(connections),
             len(connections),
         )

@@ -9,9 +9,10 @@ from tollhouse.proxy.core.apps import App
 from tollhouse.proxy.core.caller import Caller, Claims
 from tollhouse.proxy.core.errors import Refusal, retry_after
 from tollhouse.proxy.core.exchange import Request
-from tollhouse.proxy.core.messages import BlockedPayers
+from tollhouse.proxy.core.messages import BlockedPayers, Terms
 from tollhouse.wire.price import price_text
 
+PAYER_REFUSED = "payer_refused"
 _METHOD_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
 _ECHOED_CHARACTERS = 64
 
@@ -92,18 +93,12 @@ def refuse_upgrade(request: Request) -> None:
         raise Refusal(400, "upgrade_refused", "a priced route cannot be upgraded")
 
 
-def consent(
-    app: App,
-    listed: Price,
-    due: Price | None,
-    request: Request,
-    caller: Caller,
-    blocked: BlockedPayers,
-) -> Price:
-    """`due`, once the payer has approved exactly that. HEAD, with none due, gets the 402."""
-    price = price_text(listed.credits)
+def payer_of(
+    app: App, listed: Price, caller: Caller, blocked: BlockedPayers, top_up_url: str | None
+) -> str:
     payer = caller.payer
     if payer is None:
+        price = price_text(listed.credits)
         raise _payment(
             "payer_required",
             f"payment required: this call charges {price} and must be attributable to a"
@@ -111,13 +106,32 @@ def consent(
             price,
         )
     if payer in blocked.payers and blocked.owners.get(app.name) != payer:
-        raise Refusal(
-            402,
-            "payer_refused",
-            "payment required: the user's credit balance is exhausted"
-            " — top up at https://privasys.id/account",
-            [(b"X-Privasys-Payer-Refused", b"true")],
-        )
+        raise out_of_credit(None, top_up_url)
+    return payer
+
+
+def hold_for(app: App, due: Price | None, payer: str, terms: Terms) -> int:
+    """The credit that a call must hold before it is dispatched."""
+    return due.credits if due and terms.prepaid and terms.owners.get(app.name) != payer else 0
+
+
+def out_of_credit(missing: int | None, top_up_url: str | None) -> Refusal:
+    """It states no price, which a client would take for a request to approve one."""
+    message = "payment required: the user's credit balance is exhausted"
+    details: dict[str, object] = {}
+    if missing:
+        message += f", {price_text(missing)} short"
+        details["missing"] = missing
+    if top_up_url:
+        message += f" — top up at {top_up_url}"
+        details["top_up_url"] = top_up_url
+    refused = [(b"X-Privasys-Payer-Refused", b"true")]
+    return Refusal(402, PAYER_REFUSED, message, refused, details=details)
+
+
+def consent(listed: Price, due: Price | None, request: Request) -> Price:
+    """`due`, once the payer has approved exactly that. HEAD, with none due, gets the 402."""
+    price = price_text(listed.credits)
     approved = approval_of(request)
     if due and approved == price:
         return due

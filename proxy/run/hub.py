@@ -21,6 +21,7 @@ from tollhouse.proxy.evidence.quotes import Quotes
 from tollhouse.proxy.fees.store import FeeStore
 from tollhouse.proxy.launcher.launcher import Launcher
 from tollhouse.proxy.management.api import application
+from tollhouse.proxy.management.balances import BalanceRoutes
 from tollhouse.proxy.management.billing import BillingRoutes
 from tollhouse.proxy.management.containers import ContainerRoutes
 from tollhouse.proxy.management.platform import PlatformRoutes
@@ -33,7 +34,7 @@ class Hub:
     def __init__(self, config: Config, identity: Identity, provider: Provider) -> None:
         limits = config.limits
         self.store = store = FeeStore(
-            Path(config.state_dir, "fees.db"), config.fees.capacity, limits
+            Path(config.state_dir, "fees.db"), config.fees.capacity, limits, config.auth.issuer
         )
         self.workers = WorkerGroup(config, identity)
         self.launcher = Launcher(config, self.workers)
@@ -52,7 +53,9 @@ class Hub:
             config.auth, limits.cached_tokens, partial(self.refresh_keys, "issuer")
         )
         self._billing = BillingRoutes(store, self.workers)
+        self._balances = BalanceRoutes(config, store, self.workers)
         routes = (
+            *self._balances.routes(),
             *self._billing.routes(),
             *PlatformRoutes(identity, self.launcher, store, self.workers).routes(),
             *ContainerRoutes(config.auth.audience, self.launcher).routes(),
@@ -80,6 +83,7 @@ class Hub:
     async def open(self) -> None:
         await self.store.open()
         await self._billing.restore()
+        await self._balances.enforce()
         await self._api.setup()
         await web.UnixSite(self._api, self._address, backlog=socket.SOMAXCONN).start()
         self._upkeep.start(self.workers.keep_leaves_fresh())

@@ -78,7 +78,7 @@ class WorkerProcesses:
 
         async def dismiss() -> None:
             with contextlib.suppress(PeerGone, CallFailed):
-                await recorder.hand_in(None)
+                await recorder.hand_in()
             link.close()
             await _end(process)
 

@@ -37,6 +37,8 @@ class RemoteWorkerControl(Remote):
 
 class RemoteBorrower(Remote):
     grant = tell(Borrower.grant)
+    give_back = ask(Borrower.give_back)
+    set_terms = tell(Borrower.set_terms)
     set_writable = tell(Borrower.set_writable)
     hand_in = ask(Borrower.hand_in)
 

@@ -26,7 +26,7 @@ class Worker:
     def __init__(
         self, number: int, config: Config, sock: socket.socket, services: Services
     ) -> None:
-        self.recorder = FeeRecorder(number, services.fees)
+        self.recorder = FeeRecorder(number, services.fees, config.limits.cached_tokens)
         hub = services.control
         self._config = config
         self._tally = Tally()
@@ -103,4 +103,4 @@ class Worker:
     async def stop(self) -> None:
         await self._listener.drain(self._config.limits.drain_seconds)
         self._observer.flush()
-        await self.recorder.hand_in(None)
+        await self.recorder.hand_in()

@@ -63,6 +63,9 @@ def test_a_payer_is_charged_blocked_and_let_in_again(deploy, platform_of):
     assert ledger.balances().accounts == {"payer": 0, "owner": 4250}
     assert (ledger.balances().platform, manager.fees()) == (750, [])
 
+    assert call(manager).code == "payer_refused"
+    ledger.set_overdraft("payer", 5000)
+    platform.settle()
     unfunded = call(manager)
     ledger.bill("owner", 10_000)
     platform.settle()

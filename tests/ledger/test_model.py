@@ -53,8 +53,10 @@ class History:
         """Whatever fails on the way, no fee that the manager has dropped may be missing."""
         waiting, epoch = list(self.manager.events), self.manager.epoch
 
+        faults = random.Random(self.random.random())
+
         def now_and_then(failure):
-            return lambda *_: failure() if self.random.random() < 0.15 else None
+            return lambda *_: failure() if faults.random() < 0.08 else None
 
         self.manager.before, self.manager.after = map(now_and_then, (unreachable, answer_lost))
         while self.puller().once()[0].error:

@@ -18,7 +18,7 @@ def test_an_id_is_held_until_it_expires_and_is_then_forgotten(monkeypatch):
 
 async def test_ids_that_no_fee_followed_survive_a_restart(tmp_path):
     for first_uses in (True, False):
-        store = FeeStore(tmp_path / "fees.db", 10, Limits())
+        store = FeeStore(tmp_path / "fees.db", 10, Limits(), "issuer")
         await store.open()
         expiries = enumerate(NAMES, int(time.time()) + 600)
         assert {await store.spend_id(name, expires) for expires, name in expiries} == {first_uses}

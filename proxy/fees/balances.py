@@ -1,0 +1,212 @@
+"""The ledger's figures, and the fees that they do not include, as SQL on the database's thread.
+
+A fee counts against its payer in `queued` while it is in the ring, then in `acknowledged` until a
+figure arrives that was read after its acknowledgement. Each move is part of the transaction that
+causes it, so no crash counts a fee twice or not at all. Nothing is kept in memory for an account.
+
+Fees are added up by `total` and `+`, which round past 2^53, as only calls that hold nothing can
+go. `sum` would fail there, and so let an owner's own calls stop the feed.
+"""
+
+import secrets
+from dataclasses import dataclass
+from sqlite3 import Connection
+
+import msgspec
+
+from tollhouse.proxy.core.messages import FeeBatch, Terms
+from tollhouse.proxy.fees.database import read_state, write_state
+from tollhouse.wire.balances import Copy, Update
+
+_FEES_BY_PAYER = """SELECT json_extract(event, '$.caller_sub') AS payer, app,
+    CAST(total(json_extract(event, '$.credits')) AS INTEGER) AS credits
+    FROM fees WHERE seq <= ? GROUP BY 1, 2"""
+_DROPPED = """WITH dropped (payer, app, credits) AS (SELECT json_extract(value, '$[0]'),
+    json_extract(value, '$[1]'), json_extract(value, '$[2]') FROM json_each(?))"""
+_NOT_THE_OWNERS = "(app, payer) NOT IN (SELECT app, payer FROM owners)"
+_ALL = 2**63 - 1
+
+
+class _Progress(msgspec.Struct):
+    """Part of the fee store's format."""
+
+    stamp: str = ""  # new with each update
+    cursor: str | None = None
+    heard: bool = False  # a whole set of figures has arrived
+    issuer: str | None = None  # whose subjects they are for
+    default_overdraft: int = 0
+    included: int | None = None  # what had been acknowledged at the last update, if it was `last`
+    generation: int = 0  # of the set that the figures belong to
+    replacing: bool = False  # figures of an earlier generation remain
+
+
+@dataclass(frozen=True, slots=True)
+class Reader:
+    """This run of the manager. A restored disk can repeat all else that is in a version."""
+
+    issuer: str
+    run: str
+
+
+@dataclass(frozen=True, slots=True)
+class Applied:
+    poorer: list[str]  # payers who can spend less than before
+    changes_all: bool  # so may any other
+
+
+def _progress(connection: Connection) -> _Progress:
+    return msgspec.json.decode(read_state(connection, "balances") or "{}", type=_Progress)
+
+
+def _save(connection: Connection, progress: _Progress) -> None:
+    progress.stamp = secrets.token_hex(8)
+    write_state(connection, "balances", msgspec.json.encode(progress))
+
+
+# Fees.
+
+
+def count_queued(connection: Connection, batch: FeeBatch) -> None:
+    if _progress(connection).heard:
+        connection.execute(
+            """INSERT INTO queued SELECT key, ?, value FROM json_each(?) WHERE true
+               ON CONFLICT (payer, app) DO UPDATE SET credits = credits + excluded.credits""",
+            (batch.app, batch.by_payer),
+        )
+
+
+def count_acknowledged(connection: Connection, last: int) -> None:
+    """Before the fees up to `last` are dropped from the ring."""
+    if not _progress(connection).heard:
+        return
+    query = f"SELECT json_group_array(json_array(payer, app, credits)) FROM ({_FEES_BY_PAYER})"
+    dropped = connection.execute(query, (last,)).fetchone()
+    connection.execute(
+        f"""{_DROPPED} INSERT INTO acknowledged SELECT payer, credits FROM dropped
+            WHERE {_NOT_THE_OWNERS}
+            ON CONFLICT (payer) DO UPDATE SET credits = credits + excluded.credits""",
+        dropped,
+    )
+    if not connection.execute("SELECT 1 FROM fees WHERE seq > ?", (last,)).fetchone():
+        connection.execute("DELETE FROM queued")  # and with it any error of rounding
+        return
+    connection.execute(
+        f"""{_DROPPED} INSERT INTO queued SELECT payer, app, -credits FROM dropped WHERE true
+            ON CONFLICT (payer, app) DO UPDATE SET credits = credits + excluded.credits""",
+        dropped,
+    )
+    connection.execute(
+        f"""{_DROPPED} DELETE FROM queued
+            WHERE credits <= 0 AND (payer, app) IN (SELECT payer, app FROM dropped)""",
+        dropped,
+    )
+
+
+def spendable(connection: Connection, payer: str, issuer: str) -> int | None:
+    """The payer's figure less the stored fees that it lacks. None if we have no figures."""
+    progress = _progress(connection)
+    if progress.issuer != issuer:
+        return None
+    figure, acknowledged, queued = connection.execute(
+        f"""SELECT coalesce((SELECT spendable FROM balances WHERE payer = :payer), :default),
+                (SELECT total(credits) FROM acknowledged WHERE payer = :payer),
+                (SELECT total(credits) FROM queued WHERE payer = :payer AND {_NOT_THE_OWNERS})""",
+        {"payer": payer, "default": progress.default_overdraft},
+    ).fetchone()
+    return int(figure) - int(acknowledged) - int(queued)
+
+
+# Figures.
+
+
+def terms(connection: Connection, issuer: str) -> Terms:
+    progress = _progress(connection)
+    return Terms(progress.heard, _owners(connection) if progress.issuer == issuer else {})
+
+
+def _owners(connection: Connection) -> dict[str, str]:
+    return dict(connection.execute("SELECT app, payer FROM owners"))
+
+
+def _oldest_seq(connection: Connection) -> int | None:
+    oldest: int | None = connection.execute("SELECT min(seq) FROM fees").fetchone()[0]
+    return oldest
+
+
+def describe(connection: Connection, reader: Reader, blocked: int = 0) -> Copy:
+    progress, epoch = _progress(connection), read_state(connection, "epoch")
+    if oldest := _oldest_seq(connection):
+        acknowledged = oldest - 1
+    else:
+        query = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'fees'"
+        acknowledged = connection.execute(query).fetchone()[0]
+    version = f"{reader.run}-{epoch}-{progress.stamp}-{acknowledged}"
+    current = progress.included == acknowledged and progress.issuer == reader.issuer
+    return Copy(version, reader.issuer, epoch, acknowledged, progress.cursor, current, blocked)
+
+
+def apply(connection: Connection, reader: Reader, update: Update) -> Applied | None:
+    """None, with nothing changed, unless the figures include just the acknowledged fees."""
+    copy, oldest = describe(connection, reader), _oldest_seq(connection)
+    if update.version != copy.version or (oldest and oldest <= update.settled):
+        return None
+    progress = _progress(connection)
+    if progress.issuer != reader.issuer:
+        progress.issuer = None
+    if update.first:
+        progress.generation += 1
+        progress.replacing = True
+    poorer = _store_figures(connection, progress, update.spendable)
+    changes_all = update.last and _finish(connection, progress, reader, update)
+    progress.cursor = update.cursor
+    progress.included = copy.acknowledged if update.last else None
+    _save(connection, progress)
+    return Applied(poorer, changes_all)
+
+
+def _store_figures(
+    connection: Connection, progress: _Progress, figures: dict[str, int]
+) -> list[str]:
+    given = {
+        "figures": msgspec.json.encode(figures).decode(),
+        "default": progress.default_overdraft,
+        "generation": progress.generation,
+    }
+    poorer = "[]"
+    if progress.heard:
+        [poorer] = connection.execute(
+            """SELECT json_group_array(key) FROM json_each(:figures) WHERE value <
+                   coalesce((SELECT spendable FROM balances WHERE payer = key), :default)
+                   - coalesce((SELECT credits FROM acknowledged WHERE payer = key), 0)""",
+            given,
+        ).fetchone()
+        query = "DELETE FROM acknowledged WHERE payer IN (SELECT key FROM json_each(:figures))"
+        connection.execute(query, given)
+    query = (
+        "INSERT OR REPLACE INTO balances SELECT key, value, :generation FROM json_each(:figures)"
+    )
+    connection.execute(query, given)
+    return msgspec.json.decode(poorer, type=list[str])
+
+
+def _finish(connection: Connection, progress: _Progress, reader: Reader, update: Update) -> bool:
+    """Every figure is now as of one moment. Returns whether the terms are new."""
+    before = progress.issuer, progress.default_overdraft, _owners(connection)
+    new = progress.replacing or before != (reader.issuer, update.default_overdraft, update.owners)
+    connection.execute("DELETE FROM acknowledged")
+    if progress.replacing:
+        connection.execute("DELETE FROM balances WHERE generation < ?", (progress.generation,))
+    if not progress.heard:
+        connection.execute(f"INSERT INTO queued {_FEES_BY_PAYER}", (_ALL,))
+    if new:
+        connection.execute("DELETE FROM owners")
+        connection.executemany("INSERT INTO owners VALUES (?, ?)", update.owners.items())
+    progress.heard, progress.replacing = True, False
+    progress.issuer, progress.default_overdraft = reader.issuer, update.default_overdraft
+    return new
+
+
+def forget(connection: Connection) -> None:
+    for table in ("balances", "queued", "acknowledged", "owners"):
+        connection.execute(f"DELETE FROM {table}")
+    _save(connection, _Progress())

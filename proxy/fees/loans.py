@@ -1,0 +1,168 @@
+"""Workers borrow what is scarce from the hub in pieces, so that a usual call sends no message.
+
+A loan covers what a worker has free, what its calls hold, and what it has used but not yet handed
+in. Before the hub refuses anyone, it recalls what is free from the workers that have such a loan.
+"""
+
+import asyncio
+import contextlib
+from collections import Counter, OrderedDict
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+from tollhouse.proxy.core.hub import FeeRing
+from tollhouse.proxy.core.link import PeerGone
+from tollhouse.proxy.core.messages import Loanable
+from tollhouse.proxy.core.tasks import Tasks
+from tollhouse.proxy.core.worker import Borrower
+
+# A piece is this part of a worker's share of what is left, so that recalls are rare until the end.
+_PIECES_IN_A_SHARE = 4
+
+
+@dataclass(frozen=True, slots=True)
+class _Ask:
+    worker: int
+    need: int
+    missing: asyncio.Future[int]
+
+
+class Lender:
+    """The hub's side. `supply(name)` is how much has not been used, whether it is lent or not."""
+
+    def __init__(
+        self,
+        what: Loanable,
+        supply: Callable[[str], Awaitable[int]],
+        borrowers: Mapping[int, Borrower],
+    ) -> None:
+        self._what = what
+        self._supply = supply
+        self._borrowers = borrowers
+        self._lent: dict[str, dict[int, int]] = {}  # by name and worker, and never 0
+        self._waiting: dict[str, list[_Ask]] = {}
+        self._serving = Tasks()
+
+    async def lend(self, worker: int, name: str, need: int) -> int:
+        """Grants the worker at least `need` and returns 0, or returns how much is missing."""
+        if name not in self._waiting:
+            self._waiting[name] = []
+            self._serving.start(self._serve(name))
+        ask = _Ask(worker, need, asyncio.get_running_loop().create_future())
+        self._waiting[name].append(ask)
+        return await ask.missing
+
+    def take_back(self, worker: int, name: str, amount: int) -> None:
+        loans = self._lent.get(name, {})
+        if worker in loans:
+            loans[worker] -= amount
+            if not loans[worker]:
+                del loans[worker]
+            if not loans:
+                del self._lent[name]
+
+    def write_off(self, worker: int) -> None:
+        """What a dead worker had not handed in is never charged, so all of it is free again."""
+        for name, loans in list(self._lent.items()):
+            self.take_back(worker, name, loans.get(worker, 0))
+
+    async def recall(self, names: Iterable[str]) -> None:
+        wanted: dict[int, list[str]] = {}
+        for name in names:
+            for worker in self._lent.get(name, ()):
+                wanted.setdefault(worker, []).append(name)
+        await asyncio.gather(*map(self._recall_from, wanted, wanted.values()))
+
+    async def recall_all(self) -> None:
+        await asyncio.gather(*(self._recall_from(worker, None) for worker in self._borrowers))
+
+    async def _recall_from(self, worker: int, names: list[str] | None) -> None:
+        try:
+            if worker in self._borrowers:
+                await self._borrowers[worker].give_back(self._what, names)
+        except PeerGone:
+            self.write_off(worker)
+
+    async def _serve(self, name: str) -> None:
+        """In rounds, so that asks share a recall and nothing is lent again behind its back."""
+        while asks := self._waiting[name]:
+            self._waiting[name] = []
+            try:
+                room = await self._room(name)
+                if room < sum(ask.need for ask in asks) and name in self._lent:
+                    await self.recall([name])
+                    room = await self._room(name)
+                self._share_out(name, room, asks)
+            except Exception as error:
+                for ask in asks:
+                    with contextlib.suppress(asyncio.InvalidStateError):  # its caller has left
+                        ask.missing.set_exception(error)
+        del self._waiting[name]
+
+    async def _room(self, name: str) -> int:
+        supply = await self._supply(name)
+        return supply - sum(self._lent.get(name, {}).values())
+
+    def _share_out(self, name: str, room: int, asks: list[_Ask]) -> None:
+        granted: Counter[int] = Counter()
+        missing = []
+        for ask in asks:
+            missing.append(max(ask.need - room, 0))
+            if not missing[-1] and ask.worker in self._borrowers:
+                granted[ask.worker] += ask.need
+                room -= ask.need
+        for worker, needed in granted.items():
+            amount = needed + room // (_PIECES_IN_A_SHARE * len(self._borrowers))
+            loans = self._lent.setdefault(name, {})
+            loans[worker] = loans.get(worker, 0) + amount
+            self._borrowers[worker].grant(self._what, name, amount)
+        for ask, short in zip(asks, missing, strict=True):
+            if not ask.missing.done():
+                ask.missing.set_result(short)
+
+
+class Borrowed:
+    """A worker's side. It keeps loans under at most `most` names, and returns the oldest."""
+
+    def __init__(self, what: Loanable, worker: int, hub: FeeRing, most: int) -> None:
+        self._what = what
+        self._worker = worker
+        self._hub = hub
+        self._most = most
+        self._free: OrderedDict[str, int] = OrderedDict()
+
+    def take(self, name: str, amount: int) -> bool:
+        left = self._free.get(name, 0) - amount
+        if left < 0:
+            return False
+        self._free[name] = left
+        return True
+
+    async def borrow_and_take(self, name: str, amount: int) -> int:
+        """For when `take` has failed. Returns 0, or how much is missing."""
+        while True:
+            missing = await self._hub.lend(self._worker, self._what, name, amount)
+            if self.take(name, amount):
+                return 0
+            if missing:
+                return missing
+
+    def release(self, name: str, amount: int) -> None:
+        if name in self._free:
+            self._free[name] += amount
+        else:  # it was recalled, and may no longer exist, so it must not be used again
+            self._hub.take_back(self._worker, self._what, {name: amount})
+
+    def grant(self, name: str, amount: int) -> None:
+        self._free[name] = self._free.pop(name, 0) + amount
+        if len(self._free) > self._most:
+            self.give_back([next(iter(self._free))])
+
+    def give_back(self, names: list[str] | None) -> None:
+        amounts = {
+            name: amount
+            for name in (list(self._free) if names is None else names)
+            if (amount := self._free.pop(name, 0))
+        }
+        if amounts:
+            self._hub.take_back(self._worker, self._what, amounts)
