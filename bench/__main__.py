@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-USUAL = ("front_door", "streams", "mcp", "sealed", "wasm", "attestation", "ledger")
+USUAL = ("front_door", "streams", "mcp", "sealed", "wasm", "attestation", "ledger", "prepayment")
 
 failed = []
 for name in sys.argv[1:] or USUAL:

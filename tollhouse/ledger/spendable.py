@@ -1,8 +1,11 @@
-"""What each of a manager's payers can spend, as pages of what has changed since its cursor."""
+"""What each of a manager's payers can spend, as pages of what has changed since its cursor.
+
+A manager with no usable cursor is also sent every account. They go in order of name, which it
+stores several times faster, and beside the changes, so that no top-up waits for them.
+"""
 
 import hashlib
-import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import msgspec
@@ -11,13 +14,10 @@ import sqlalchemy as sa
 from tollhouse.ledger import continuity, names, overdrafts, registry, reserves, revisions, schema
 from tollhouse.ledger.database import Session
 from tollhouse.ledger.schema import accounts
-from tollhouse.wire.balances import MAX_FIGURE, MAX_SUBJECT_BYTES, Copy, Update
+from tollhouse.wire.balances import MAX_FIGURE, MAX_SUBJECT_BYTES, Copy, Seq, Update
 
-# A manager stores a page in one transaction, which its new fees wait behind.
-PAGE = 2000
-
-# The view, the last change sent, and the number and mark of the revision that it was read at.
-_CURSOR = re.compile(r"([0-9a-f]+)\.([0-9]{1,18})\.([0-9]{1,18})\.([0-9a-f]+)")
+# Of changes, and of listed accounts. A manager's new fees wait while it stores a page.
+PAGE = 2500
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,59 +32,81 @@ class _View:
     def digest(self) -> str:
         return hashlib.sha256(msgspec.json.encode(self)).hexdigest()[:16]
 
+    def payers(self, account_names: Iterable[str]) -> list[str]:
+        if (qualified := self.qualified) is None:
+            return []
+        subjects = (names.subject_of(self.issuer, n, qualified=qualified) for n in account_names)
+        return [each for each in subjects if each and len(each.encode()) <= MAX_SUBJECT_BYTES]
+
+
+class _Cursor(msgspec.Struct, array_like=True):
+    view: str
+    revision: tuple[Seq, str]  # that it was read at
+    accounts: Seq  # the last change sent, of each kind
+    reserves: Seq
+    listed: Seq | None  # the id of the last account listed, or 0, until all have been
+
 
 def next_update(session: Session, manager: str, copy: Copy) -> Update | None:
     """None if the copy is up to date. `session` must have begun after the copy was read."""
     apps = [app for app in registry.in_force(session, manager) if app.issuer == copy.issuer]
     qualified = apps[0].qualified if apps else None
     view = _View(manager, copy.issuer, qualified, overdrafts.default(session))
-    latest, mark = revisions.latest(session)
-    after = _resume_after(session, view, copy.cursor)
-    if after == latest and copy.current:
+    revision = revisions.latest(session)
+    latest = revision[0]
+    caught_up = _Cursor(view.digest(), revision, latest, latest, None)
+    stored = _usable_cursor(session, view, copy.cursor)
+    if stored == caught_up and copy.current:
         return None
-    changes = _changes(session, view, after or 0)
-    last = len(changes) < PAGE
+    cursor = stored or _Cursor(view.digest(), revision, latest, 0, 0)
+    cursor.revision = revision
+    payers = _next_changed(session, view, cursor) + _next_listed(session, view, cursor)
     return Update(
         version=copy.version,
-        cursor=f"{view.digest()}.{latest if last else changes[-1][0]}.{latest}.{mark}",
+        cursor=msgspec.json.encode(cursor).decode(),
         settled=continuity.settled_up_to(session, manager, copy.epoch),
-        first=after is None,
-        last=last,
+        first=stored is None,
+        last=cursor == caught_up,
         default_overdraft=view.default_overdraft,
-        owners={app.app: owner for app in apps if (owner := _payer(app.subject_of(app.owner)))},
-        spendable=_figures(session, view, {payer for _, payer in changes if payer}),
+        owners={app.app: owner for app in apps for owner in view.payers([app.owner])},
+        spendable=_figures(session, view, payers),
     )
 
 
-def _resume_after(session: Session, view: _View, cursor: str | None) -> int | None:
-    """None if the cursor is not from this view of this ledger's history."""
-    match = _CURSOR.fullmatch(cursor or "")
-    if match and match[1] == view.digest() and revisions.happened(session, int(match[3]), match[4]):
-        return int(match[2])
-    return None
+def _usable_cursor(session: Session, view: _View, text: str | None) -> _Cursor | None:
+    """None unless it is from this view of this ledger's history."""
+    try:
+        cursor = msgspec.json.decode(text or "", type=_Cursor)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    ours = cursor.view == view.digest() and revisions.happened(session, *cursor.revision)
+    return cursor if ours else None
 
 
-def _payer(subject: str | None) -> str | None:
-    """The subject, if a manager would take a token with it."""
-    return subject if subject and len(subject.encode()) <= MAX_SUBJECT_BYTES else None
+def _next_changed(session: Session, view: _View, cursor: _Cursor) -> list[str]:
+    """Moves the cursor past the payers that it returns."""
 
-
-def _changes(session: Session, view: _View, after: int) -> list[tuple[int, str | None]]:
-    """The next page of changes, each with its payer if that is one of this manager's."""
-
-    def page_of(name: sa.Column[str], **match: str) -> sa.Result[int, str]:
+    def page(name: sa.Column[str], after: int, **match: str) -> tuple[list[str], int]:
         number = name.table.c.changed
         query = sa.select(number, name).filter_by(**match).where(number > after)
-        return session.execute(query.order_by(number).limit(PAGE))
+        rows = session.execute(query.order_by(number).limit(PAGE)).all()
+        return [row[1] for row in rows], rows[-1][0] if len(rows) == PAGE else cursor.revision[0]
 
-    parked = page_of(schema.reserves.c.subject, manager=view.manager, issuer=view.issuer)
-    changes: list[tuple[int, str | None]] = [(number, subject) for number, subject in parked]
-    if view.qualified is not None:
-        changes += [
-            (number, _payer(names.subject_of(view.issuer, name, qualified=view.qualified)))
-            for number, name in page_of(accounts.c.name)
-        ]
-    return sorted(changes)[:PAGE]
+    changed, cursor.accounts = page(accounts.c.name, cursor.accounts)
+    here = {"manager": view.manager, "issuer": view.issuer}
+    parked, cursor.reserves = page(schema.reserves.c.subject, cursor.reserves, **here)
+    return view.payers(changed) + parked
+
+
+def _next_listed(session: Session, view: _View, cursor: _Cursor) -> list[str]:
+    """Moves the cursor past the payers that it returns."""
+    if cursor.listed is None:
+        return []
+    after = session.execute(sa.select(accounts.c.name).filter_by(id=cursor.listed)).scalar() or ""
+    query = sa.select(*accounts.c["id", "name"]).where(accounts.c.name > after)
+    rows = session.execute(query.order_by(accounts.c.name).limit(PAGE)).all()
+    cursor.listed = rows[-1].id if len(rows) == PAGE else None
+    return view.payers(row.name for row in rows)
 
 
 def _figures(session: Session, view: _View, payers: Collection[str]) -> dict[str, int]:
@@ -92,10 +114,10 @@ def _figures(session: Session, view: _View, payers: Collection[str]) -> dict[str
     default = view.default_overdraft
     figures = dict.fromkeys(payers, default)
     if (qualified := view.qualified) is not None:
-        named = {names.account_name(view.issuer, who, qualified=qualified): who for who in payers}
+        named = {names.account_name(view.issuer, who, qualified=qualified): who for who in figures}
         query = sa.select(*accounts.c["name", "credit", "earnings", "overdraft"])
         for name, credit, earnings, overdraft in session.among(query, accounts.c.name, named):
             figures[named[name]] = credit + earnings + overdrafts.limit(overdraft, default)
-    for payer, credits in reserves.of(session, view.manager, view.issuer, payers).items():
+    for payer, credits in reserves.of(session, view.manager, view.issuer, figures).items():
         figures[payer] -= credits
     return {payer: max(-MAX_FIGURE, min(figure, MAX_FIGURE)) for payer, figure in figures.items()}
