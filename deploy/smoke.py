@@ -151,6 +151,9 @@ def prove(stack: Stack, ledger: Path) -> None:
         json.loads(tollhouse(*books, "balances", "--json")),
         {"accounts": {"payer": 995_000, "developer": 4_250}, "platform": 750},
     )
+    expect("a payer with credit", stack.call_unapproved(payer), (402, "5000 credits"))
+    stranger = stack.token_file("stranger")
+    expect("a stranger, who is offered no price", stack.call_unapproved(stranger), (402, None))
 
 
 def main() -> None:

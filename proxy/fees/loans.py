@@ -5,7 +5,6 @@ in. Before the hub refuses anyone, it recalls what is free from the workers that
 """
 
 import asyncio
-import contextlib
 from collections import Counter, OrderedDict
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -94,9 +93,8 @@ class Lender:
                     room = await self._room(name)
                 self._share_out(name, room, asks)
             except Exception as error:
-                for ask in asks:
-                    with contextlib.suppress(asyncio.InvalidStateError):  # its caller has left
-                        ask.missing.set_exception(error)
+                for ask in _still_waiting(asks):
+                    ask.missing.set_exception(error)
         del self._waiting[name]
 
     async def _room(self, name: str) -> int:
@@ -105,10 +103,11 @@ class Lender:
 
     def _share_out(self, name: str, room: int, asks: list[_Ask]) -> None:
         granted: Counter[int] = Counter()
-        missing = []
-        for ask in asks:
-            missing.append(max(ask.need - room, 0))
-            if not missing[-1] and ask.worker in self._borrowers:
+        for ask in _still_waiting(asks):
+            if ask.need > room or ask.worker not in self._borrowers:
+                ask.missing.set_result(max(ask.need - room, 1))
+            else:
+                ask.missing.set_result(0)  # which its asker hears after the grant below
                 granted[ask.worker] += ask.need
                 room -= ask.need
         for worker, needed in granted.items():
@@ -116,9 +115,10 @@ class Lender:
             loans = self._lent.setdefault(name, {})
             loans[worker] = loans.get(worker, 0) + amount
             self._borrowers[worker].grant(self._what, name, amount)
-        for ask, short in zip(asks, missing, strict=True):
-            if not ask.missing.done():
-                ask.missing.set_result(short)
+
+
+def _still_waiting(asks: list[_Ask]) -> list[_Ask]:
+    return [ask for ask in asks if not ask.missing.done()]
 
 
 class Borrowed:

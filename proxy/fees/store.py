@@ -27,7 +27,7 @@ class FeeStore:
         self.credits_charged: Counter[str] = Counter()
         self.writable = True
         self.terms = Terms()
-        self._issuer = issuer
+        self.issuer = issuer
         self._database = Database(path)
         self._claim_all = partial(keys.claim, limits=limits)
         self._capacity = capacity
@@ -89,7 +89,7 @@ class FeeStore:
     async def _unspent_credit(self, payer: str) -> int:
         # The database's results arrive in its own order. So, with no other await after this one,
         # each fee that was handed in is in exactly one of the two amounts.
-        stored = await self.read(partial(balances.spendable, payer=payer, issuer=self._issuer))
+        stored = await self.read(partial(balances.spendable, payer=payer, issuer=self.issuer))
         if stored is None:
             raise awaiting_balances()
         return stored - self._unstored_credit[payer]

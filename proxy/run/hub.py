@@ -18,6 +18,7 @@ from tollhouse.proxy.core.hub import Services
 from tollhouse.proxy.core.tasks import Tasks, cancel, finish
 from tollhouse.proxy.evidence.identity import Identity
 from tollhouse.proxy.evidence.quotes import Quotes
+from tollhouse.proxy.fees.prepayment import Prepayment
 from tollhouse.proxy.fees.store import FeeStore
 from tollhouse.proxy.launcher.launcher import Launcher
 from tollhouse.proxy.management.api import application
@@ -53,9 +54,9 @@ class Hub:
             config.auth, limits.cached_tokens, partial(self.refresh_keys, "issuer")
         )
         self._billing = BillingRoutes(store, self.workers)
-        self._balances = BalanceRoutes(config, store, self.workers)
+        self._prepayment = Prepayment(store, config.fees.prepaid)
         routes = (
-            *self._balances.routes(),
+            *BalanceRoutes(self._prepayment, self.workers).routes(),
             *self._billing.routes(),
             *PlatformRoutes(identity, self.launcher, store, self.workers).routes(),
             *ContainerRoutes(config.auth.audience, self.launcher).routes(),
@@ -83,7 +84,7 @@ class Hub:
     async def open(self) -> None:
         await self.store.open()
         await self._billing.restore()
-        await self._balances.enforce()
+        await self._prepayment.enforce()
         await self._api.setup()
         await web.UnixSite(self._api, self._address, backlog=socket.SOMAXCONN).start()
         self._upkeep.start(self.workers.keep_leaves_fresh())

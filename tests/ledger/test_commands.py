@@ -181,3 +181,13 @@ def test_without_the_extra_the_command_says_what_to_install(tmp_path, absent, db
     advice = f"in the Tollhouse checkout, run pip install '.[{extra}]'"
     assert (result.returncode, result.stderr) == (1, f"Error: {needs} needs an extra: {advice}\n")
     assert not list(tmp_path.iterdir())
+
+
+def test_the_default_overdraft_covers_whoever_has_none_of_their_own(ledger, run):
+    run("overdraft", "payer", 50)
+    assert "may owe up to 70 credits" in run("overdraft", "--default", 70).stdout
+    assert [ledger.balance(name).overdraft for name in ("payer", "owner")] == [50, 70]
+    assert "payer may owe up to 70" in run("overdraft", "payer", "--reset").stdout
+    for wrong in ([], ["payer"], ["--reset"], ["payer", "--default", 1], ["payer", 1, "--reset"]):
+        assert "give ACCOUNT CREDITS" in run("overdraft", *wrong, code=2).stderr
+    assert "whole number from 0" in run("overdraft", "--default", -1, code=1).stderr

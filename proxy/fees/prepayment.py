@@ -1,0 +1,47 @@
+"""Takes the ledger's figures, and holds the workers to them. `wire/balances.py` has the rules."""
+
+import asyncio
+import secrets
+from functools import partial
+
+from tollhouse.proxy.core.errors import Refusal
+from tollhouse.proxy.core.logs import log
+from tollhouse.proxy.core.messages import Terms
+from tollhouse.proxy.fees import balances
+from tollhouse.proxy.fees.store import FeeStore
+from tollhouse.wire.balances import Copy, Update
+
+
+class Prepayment:
+    def __init__(self, store: FeeStore, required: bool) -> None:
+        self._store = store
+        self._required = required
+        self._reader = balances.Reader(store.issuer, secrets.token_hex(8))
+        self._changing = asyncio.Lock()
+
+    async def enforce(self) -> None:
+        stored = await self._store.read(partial(balances.terms, issuer=self._reader.issuer))
+        terms = Terms(stored.prepaid or self._required, stored.owners)
+        if terms.prepaid != self._store.terms.prepaid:
+            log("prepayment_on" if terms.prepaid else "prepayment_off")
+        await self._store.set_terms(terms)
+
+    async def describe(self, blocked: int = 0) -> Copy:
+        return await self._store.read(lambda db: balances.describe(db, self._reader, blocked))
+
+    async def update(self, update: Update) -> None:
+        """Once it returns, no worker admits a call on a figure that this has lowered."""
+        async with self._changing:
+            applied = await self._store.write(lambda db: balances.apply(db, self._reader, update))
+            if applied is None:
+                message = "these figures do not follow on from ours: read ours, then the ledger"
+                raise Refusal(409, "stale_version", message)
+            if applied.changes_all:
+                await self.enforce()
+            else:
+                await self._store.credit.recall(applied.poorer)
+
+    async def forget(self) -> None:
+        async with self._changing:
+            await self._store.write(balances.forget)
+            await self.enforce()
