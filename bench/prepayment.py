@@ -25,7 +25,7 @@ from tests.support.manager import Manager
 from tests.support.platform import Platform
 from tollhouse.ledger import Ledger, Puller
 
-PLENTY = 10**12
+PLENTY = 10**11
 IDLE_PULLS = 200
 
 
@@ -33,22 +33,38 @@ IDLE_PULLS = 200
 def platform_of(manager: Manager, kind: str = "sqlite", accounts: int = 0) -> Iterator[Platform]:
     with empty_database(kind) as location, Ledger(location) as ledger:
         platform = Platform(ledger, manager)
-        crowds.open_accounts(location, accounts, 1_000_000)
+        crowds.open_accounts(location, accounts, PLENTY)
         yield platform
 
 
-def priced_calls(workers: int, rounds: int) -> tuple[Run, Run]:
+def taking_turns(manager: Manager, payers: list[str]) -> str:
+    """Lua that sends each request with the next payer's token."""
+    tokens = ", ".join(f'"Bearer {manager.token(payer)}"' for payer in payers)
+    return f"""local tokens, requests, n = {{{tokens}}}, {{}}, 0
+        init = function()
+          for i, token in ipairs(tokens) do
+            wrk.headers["Authorization"] = token; requests[i] = wrk.format()
+          end
+        end
+        request = function() n = n + 1; return requests[n % #requests + 1] end"""
+
+
+def priced_calls(workers: int, payer_count: int, rounds: int) -> tuple[Run, Run]:
     """Without and with holds, in turns. The time to acknowledge the fees counts too."""
     with Rig() as rig:
         plain, prepaid = (rig.manager(cores=CORES[-workers:], workers=workers) for _ in range(2))
-        with platform_of(prepaid) as platform:
-            platform.fund(payer=PLENTY)
+        with platform_of(prepaid, accounts=payer_count) as platform:
+            platform.pull()
+        payers = list(map(crowds.subject, range(payer_count)))
+        scripts = {manager: taking_turns(manager, payers) for manager in (plain, prepaid)}
         runs: dict[Manager, list[Run]] = {plain: [], prepaid: []}
         for _ in range(rounds):
             for manager, its_runs in runs.items():
                 before = cpu_seconds(manager.process.pid)
                 charged = manager.metric("tollhouse_credits_charged_total")
-                run = rig.wrk(Door.of(manager), "/browse", manager.approval(), paid=True)
+                run = rig.wrk(
+                    Door.of(manager), "/browse", manager.approval(), lua=scripts[manager], paid=True
+                )
                 calls = (manager.metric("tollhouse_credits_charged_total") - charged) / 5000
                 cpu_us = (cpu_seconds(manager.process.pid) - before) / calls * 1e6
                 its_runs.append(Run(run.rate, cpu_us, run.p50_ms, run.p99_ms, run.resident_mb))
@@ -133,11 +149,13 @@ def main() -> None:
     kinds = [arguments.database] if arguments.database else DATABASES
 
     rows = []
-    for workers in (1, 2):
-        plain, prepaid = priced_calls(workers, arguments.rounds)
+    for workers, payers in ((1, 1), (1, 1000), (2, 1), (2, 1000)):
+        plain, prepaid = priced_calls(workers, payers, arguments.rounds)
         change = f"{prepaid.cpu_us / plain.cpu_us - 1:+.1%}"
-        rows.append([workers, f"{plain.cpu_us:.1f}", f"{prepaid.cpu_us:.1f} ({change})"])
-    print_table(["Workers", "CPU µs a priced call", "With holds"], rows)
+        rows.append(
+            [workers, f"{payers:,}", f"{plain.cpu_us:.1f}", f"{prepaid.cpu_us:.1f} ({change})"]
+        )
+    print_table(["Workers", "Payers", "CPU µs a priced call", "With holds"], rows)
 
     headings = ["First sync, s", "Slowest answer meanwhile, ms", "Resident MB", "Idle pull, ms"]
     print_table(

@@ -102,18 +102,21 @@ def count_acknowledged(connection: Connection, last: int) -> None:
     )
 
 
-def spendable(connection: Connection, payer: str, issuer: str) -> int | None:
-    """The payer's figure less the stored fees that it lacks. None if we have no figures."""
+def spendable(connection: Connection, payers: list[str], issuer: str) -> list[int | None]:
+    """Each one's figure less the stored fees that it lacks. None if we have no figures."""
     progress = _progress(connection)
     if progress.issuer != issuer:
-        return None
-    figure, acknowledged, queued = connection.execute(
-        f"""SELECT coalesce((SELECT spendable FROM balances WHERE payer = :payer), :default),
-                (SELECT total(credits) FROM acknowledged WHERE payer = :payer),
-                (SELECT total(credits) FROM queued WHERE payer = :payer AND {_NOT_THE_OWNERS})""",
-        {"payer": payer, "default": progress.default_overdraft},
+        return [None] * len(payers)
+    [found] = connection.execute(
+        f"""SELECT json_group_object(value, CAST(
+                coalesce((SELECT spendable FROM balances WHERE payer = value), :default)
+                - coalesce((SELECT credits FROM acknowledged WHERE payer = value), 0)
+                - (SELECT total(credits) FROM queued WHERE payer = value AND {_NOT_THE_OWNERS})
+            AS INTEGER)) FROM json_each(:payers)""",
+        {"payers": msgspec.json.encode(payers).decode(), "default": progress.default_overdraft},
     ).fetchone()
-    return int(figure) - int(acknowledged) - int(queued)
+    by_payer = msgspec.json.decode(found, type=dict[str, int])
+    return [by_payer[payer] for payer in payers]
 
 
 # Figures.

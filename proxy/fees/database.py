@@ -114,6 +114,11 @@ class Database:
         """Sees every write asked for before, and only what is synced. Works on a full disk."""
         return self._add(work, writes=False)
 
+    def read_together(
+        self, work: Callable[[sqlite3.Connection, list[Item]], list[Result]], item: Item
+    ) -> asyncio.Future[Result]:
+        return self._add(work, writes=False, item=item)
+
     async def close(self) -> None:
         self._hand_over()
         self._jobs.put(None)
@@ -142,9 +147,9 @@ class Database:
             jobs = [job for turn in taken for job in turn or ()]
             if writes := [job for job in jobs if job.writes]:
                 self._attempt(writes, "BEGIN IMMEDIATE")
-            for job in jobs:
-                if not job.writes:
-                    self._attempt([job], "BEGIN")
+            reads = [job for job in jobs if not job.writes]
+            for _, alike in itertools.groupby(reads, lambda job: job.work):
+                self._attempt(list(alike), "BEGIN")
         self._disconnect()
 
     def _attempt(self, jobs: list[_Job], begin: str) -> None:

@@ -30,6 +30,7 @@ class FeeStore:
         self.issuer = issuer
         self._database = Database(path)
         self._claim_all = partial(keys.claim, limits=limits)
+        self._spendable = partial(balances.spendable, issuer=issuer)
         self._capacity = capacity
         self._limits = limits
         self._stored: Counter[str] = Counter()
@@ -89,7 +90,7 @@ class FeeStore:
     async def _unspent_credit(self, payer: str) -> int:
         # The database's results arrive in its own order. So, with no other await after this one,
         # each fee that was handed in is in exactly one of the two amounts.
-        stored = await self.read(partial(balances.spendable, payer=payer, issuer=self.issuer))
+        stored = await self._or_refuse(self._database.read_together(self._spendable, payer))
         if stored is None:
             raise awaiting_balances()
         return stored - self._unstored_credit[payer]

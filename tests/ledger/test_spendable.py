@@ -1,14 +1,8 @@
 """The figures that the ledger works out for a manager."""
 
-import json
-from pathlib import Path
-
 import pytest
-import sqlalchemy as sa
-from alembic import command, config
 
-from tests.ledger.feeds import ISSUER, MANAGER, OTHER_MANAGER, event, raw_connection, settle
-from tollhouse.ledger import Ledger, migrations
+from tests.ledger.feeds import ISSUER, MANAGER, OTHER_MANAGER, event, settle
 from tollhouse.wire.balances import MAX_FIGURE, Copy
 
 
@@ -64,38 +58,3 @@ def test_no_figure_or_name_is_past_what_a_manager_takes(ledger):
     settle(ledger, *(event(MAX_FIGURE, "poor", app="search") for _ in range(1100)))
     settle(ledger, event(1, long, app="search"))
     assert figures(ledger) == {"rich": MAX_FIGURE, "poor": -MAX_FIGURE}
-
-
-def load_version_1(location):
-    """The rows are those that the first release wrote."""
-    with raw_connection(location) as connection:
-        settings = config.Config(attributes={"connection": connection})
-        settings.set_main_option("script_location", str(Path(migrations.__file__).parent))
-        command.upgrade(settings, "0001")
-        tables = sa.MetaData()
-        tables.reflect(connection)
-        connection.execute(tables.tables["house"].delete())
-        for line in Path(__file__).with_name("version_1.jsonl").read_text().splitlines():
-            table, row = json.loads(line)
-            row = {k: bytes.fromhex(v["hex"]) if isinstance(v, dict) else v for k, v in row.items()}
-            connection.execute(tables.tables[table].insert(), row)
-
-
-def test_a_version_1_ledger_opens_whole(location):
-    load_version_1(location)
-    with Ledger(location) as ledger:
-        balances = {"payer": 8900, "debtor": -300, "trusted": -500, "owner": 1615}
-        assert (ledger.balances().accounts, ledger.audit().listed) == (balances, [])
-        assert ledger.topup("payer", 10_000, key="order").repeated
-        assert (ledger.parked_count(), ledger.overdrawn_count()) == (4, 1)
-        assert (ledger.blocklist(MANAGER).version, ledger.blocklist(MANAGER).payers) == (
-            1,
-            ["debtor"],
-        )
-        expected = {"payer": 8860, "debtor": -300, "trusted": 200, "guest": -9, "owner": 935}
-        assert figures(ledger) == expected
-
-        ledger.set_default_overdraft(1000)
-        ledger.dismiss([each.id for each in ledger.parked()])
-        expected = {"payer": 9900, "debtor": 700, "trusted": 200, "guest": 1000, "owner": 1935}
-        assert (figures(ledger), ledger.audit().listed) == (expected, [])

@@ -8,6 +8,7 @@ import pytest
 
 from tests.released.release import SAID, STORED, run, upgrade, without_additions
 from tollhouse.ledger import Ledger, read_page
+from tollhouse.wire.balances import Copy
 
 MANAGER = "https://manager.example"
 
@@ -63,6 +64,24 @@ def test_the_parked_event_can_still_settle(books, location):
         ledger.register("paused", owner="newcomer", manager=MANAGER, issuer=SAID["issuer"])
     assert books("retry") == {"settled": 1, "parked": 0}
     assert books("balances")["accounts"]["newcomer"] == 4250
+
+
+def test_managers_are_sent_its_balances_less_its_parked_fee(books, location):
+    def figures(ledger):
+        copy = Copy("version", SAID["issuer"], "epoch", 0, None, False, 0)
+        return ledger.next_update(MANAGER, copy).spendable
+
+    with Ledger(location) as ledger:
+        expected = {"payer": 989_991, "developer": 2657, "debtor": -5000, "regular": 5000}
+        assert (figures(ledger), ledger.overdrawn_count()) == (expected, 1)
+        ledger.dismiss([each.id for each in ledger.parked()])
+        ledger.set_default_overdraft(9)
+        assert figures(ledger) == {
+            "payer": 995_000,
+            "developer": 2666,
+            "debtor": -4991,
+            "regular": 5000,
+        }
 
 
 def test_settling_goes_on_from_the_releases_fee_store(books, location, deploy):

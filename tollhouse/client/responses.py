@@ -107,4 +107,4 @@ class StatusError(TollhouseError):
 
 
 class PaymentRefused(StatusError):
-    """The manager answered 402: there is no payer, or the payer is blocked."""
+    """The manager answered 402: there is no payer, or the payer lacks credit."""

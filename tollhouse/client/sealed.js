@@ -43,7 +43,7 @@ export class ConsentRefused extends TollhouseError {
   }
 }
 
-/** The enclave answered 402: there is no payer, or the payer is blocked. */
+/** The enclave answered 402: there is no payer, or the payer lacks credit. */
 export class PaymentRefused extends TollhouseError {
   constructor(message, code) {
     super(message);

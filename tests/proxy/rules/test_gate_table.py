@@ -125,6 +125,9 @@ def test_what_counts_as_consent(method, caller, approvals, expected):
     sent = request(f"{method} /browse", *((b"X-Billing-Approved", each) for each in approvals))
     blocked = BlockedPayers(1, frozenset(("broke", "owner")), {"a": "owner"})
     due = MANIFEST.route("/browse").price_for(method)
-    assert (
-        verdict(gate.consent, app(), Price(5000), due, sent, CALLERS[caller], blocked) == expected
-    )
+
+    def admit():
+        gate.payer_of(app(), Price(5000), CALLERS[caller], blocked, None)
+        return gate.consent(Price(5000), due, sent)
+
+    assert verdict(admit) == expected
