@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed448, ed25519, rsa
 
 from tollhouse.attestation import certificates
 
-LIFETIME = timedelta(days=3650)
+LIFETIME = timedelta(days=3650)  # each way, so that one made by a wrong clock stays valid
 
 SigningKey = (
     ec.EllipticCurvePrivateKey
@@ -41,7 +41,7 @@ class Authority:
         now = datetime.now(UTC)
         # A name of its own, so that a trust store can hold the CAs of several managers.
         name = f"Tollhouse CA {secrets.token_hex(4)}"
-        root = certificates.new_root(name, key, (now - timedelta(days=1), now + LIFETIME))
+        root = certificates.new_root(name, key, (now - LIFETIME, now + LIFETIME))
         key_pem = key.private_bytes(
             serialization.Encoding.PEM,
             serialization.PrivateFormat.PKCS8,

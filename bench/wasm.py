@@ -14,7 +14,8 @@ from wasmtime.component import Component, Linker
 from bench.rig import FRONT_CORE, MIB, Door, Rig, Run, cpu_seconds, family, median, print_table
 from tests.support.components import ECHO, SPIN, component, price, wasm_entry
 from tests.support.manager import Manager, encode_request, eventually
-from tollhouse.proxy.launcher.runtimes.wasm import DEFAULT_CONCURRENCY, DEFAULT_FUEL
+from tollhouse.proxy.config.settings import Limits
+from tollhouse.proxy.launcher.runtimes.wasm import DEFAULT_FUEL
 from tollhouse.sandbox.engine import new_engine
 
 ROUNDS = 3
@@ -62,10 +63,10 @@ def bulk_row(
 def spinning(manager: Manager) -> Iterator[list[int]]:
     """Keeps each of an app's runners in an endless loop, on the front door's own core."""
     with contextlib.ExitStack() as stack:
-        for _ in range(DEFAULT_CONCURRENCY):
+        for _ in range(Limits().wasm_concurrency):
             sock = stack.enter_context(manager.connect("runaway.test"))
             sock.sendall(encode_request("POST", "/rpc/runaway/spin", host="runaway.test"))
-        eventually(lambda: len(family(manager.process.pid)) > DEFAULT_CONCURRENCY)
+        eventually(lambda: len(family(manager.process.pid)) > Limits().wasm_concurrency)
         time.sleep(3)
         yield family(manager.process.pid)[1:]
 

@@ -6,6 +6,8 @@ from tollhouse.proxy.core.caller import Caller
 from tollhouse.proxy.core.exchange import Request
 from tollhouse.wire.headers import render
 
+_MOST_SUBPROTOCOLS = 8  # that are judged apart. The rest are judged as one.
+
 
 async def authenticate(request: Request, app: App, tokens: Tokens) -> tuple[Caller, bytes]:
     """The caller, and the header lines of those credentials that are the app's own affair."""
@@ -40,7 +42,8 @@ async def authenticate(request: Request, app: App, tokens: Tokens) -> tuple[Call
         caller.payer = caller.payer or (request.subject if request.subject_pays else None)
 
     if value := fields.get(b"sec-websocket-protocol"):
-        offered = [item.strip() for item in value.split(b",") if not tokens.must_withhold(item)]
+        items = value.split(b",", _MOST_SUBPROTOCOLS)
+        offered = [item.strip() for item in items if not tokens.must_withhold(item)]
         if offered:
             lines += b"Sec-WebSocket-Protocol: %b\r\n" % b", ".join(offered)
     return caller, lines

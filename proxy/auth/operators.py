@@ -23,3 +23,7 @@ async def identify_operator(
 
 def may_write(claims: Claims | None) -> bool:
     return claims is not None and not claims.roles.isdisjoint((MANAGER, BILLING))
+
+
+def is_operator(claims: Claims | None) -> bool:
+    return claims is not None and not claims.roles.isdisjoint((MANAGER, MONITORING, BILLING))

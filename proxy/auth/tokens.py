@@ -22,7 +22,10 @@ _ALGORITHMS = {
     ("EC", "P-384"): ("ES384",),
 }
 _PLATFORM_AUDIENCES = ("privasys-platform", "privasys-platform-test")
-_SEGMENT = re.compile(rb"(?<=\.)e[A-Za-z0-9_-]{10,}")  # base64url of JSON, after a dot
+# Checked before any part is decoded. A header may hold a certificate chain.
+_SHAPE = re.compile(rb"[\w=-]{1,8192}+\.[\w=-]++\.[\w=-]{1,2048}+")
+_MOST_SEGMENTS = 16  # in a value that is looked through for tokens
+_SEGMENT = re.compile(rb"\.(e[A-Za-z0-9_-]{10,})")  # base64url of JSON, after a dot
 _NO_ROLES: frozenset[str] = frozenset()  # one for all, since most remembered tokens have none
 _MAX_SUBJECT_BYTES = 255  # OpenID Connect Core, section 2
 _MAX_CACHED_TOKEN_BYTES = 4 * KIB
@@ -64,6 +67,8 @@ class KeySet:
         self, token: bytes, lone_key_fits: bool = False
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The header and claims of a token that one of these keys signed. Raises BadToken."""
+        if not _SHAPE.fullmatch(token):
+            raise BadToken
         try:
             key_id = jwt.get_unverified_header(token).get("kid")
         except (jwt.PyJWTError, RecursionError):
@@ -184,7 +189,10 @@ class Tokens:
 
     def must_withhold(self, header_value: bytes) -> bool:
         """Whether the value holds a token that an app could spend, valid just now or not."""
-        for segment in _SEGMENT.findall(header_value):
+        segments = _SEGMENT.findall(header_value)
+        if len(segments) > _MOST_SEGMENTS:
+            return True
+        for segment in segments:
             with contextlib.suppress(ValueError, RecursionError):
                 text = base64.urlsafe_b64decode(segment + b"==")
                 if self._spends(msgspec.json.decode(text, type=dict)):

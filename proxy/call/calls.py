@@ -52,6 +52,7 @@ class Calls:
         caller, credentials = await authenticate(request, app, self._tokens)
         context = request.context
         context.payer = caller.payer
+        request.peer.count_as(caller.payer)
         price = route.price_for(request.method)
         try:
             configuring, role = gate.authorise(app, route, key, request, caller, self._audience)
@@ -85,7 +86,8 @@ class Calls:
         """The approved price, with a slot and credit held for it; or None if a wallet waives it."""
         gate.refuse_upgrade(request)
         recorder, context = self._recorder, request.context
-        await recorder.reserve(app.name)
+        if not recorder.take_slot(app.name):
+            await recorder.reserve(app.name, recall=caller.payer is not None)
         approved, held = None, 0
         try:
             if not (due and due.free_for_wallet and await self._is_wallet(request)):

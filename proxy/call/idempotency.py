@@ -13,11 +13,13 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from tollhouse.proxy.call.request_hash import RequestHash
 from tollhouse.proxy.core.errors import CallerGone, Refusal
-from tollhouse.proxy.core.exchange import Context, Reply, ReplyFilter
+from tollhouse.proxy.core.exchange import Reply, ReplyFilter, Request
 from tollhouse.proxy.core.hub import KeyStore
-from tollhouse.proxy.core.messages import Fee, KeyEnding, KeyHolder
+from tollhouse.proxy.core.memory_budget import count_buffered
+from tollhouse.proxy.core.messages import Claim, Fee, KeyEnding, KeyHolder, KeyName
 from tollhouse.proxy.rules.charge import KeyFate
 from tollhouse.wire.headers import Headers
+from tollhouse.wire.keys import read_series
 
 _KEY = re.compile(rb"[ -~]{1,255}")
 _NONCE_BYTES = 12
@@ -46,8 +48,15 @@ class Key:
             message = "Idempotency-Key must be 1 to 255 printable ASCII characters"
             raise Refusal(400, "bad_idempotency_key", message)
         secret = hashlib.sha512(b"tollhouse key\0%b\0%b" % (payer.encode(), sent)).digest()
-        self.id, self._secret = secret[:32], secret[32:]
+        self.name, self._secret = KeyName(secret[:32]), secret[32:]
+        if in_series := read_series(sent):
+            series = hashlib.sha256(b"tollhouse series\0%b\0%b" % (payer.encode(), in_series[0]))
+            self.name.series, self.name.number = series.digest(), in_series[1]
         self._app = app
+        self._payer = payer
+
+    def claim_by(self, call_id: str, request_hash: RequestHash) -> Claim:
+        return Claim(self.name, call_id, self.fingerprint(request_hash), self._app, self._payer)
 
     def fingerprint(self, request_hash: RequestHash) -> bytes | None:
         if request_hash.digest is None:
@@ -73,6 +82,9 @@ class Key:
                 raise Refusal(422, "idempotency_mismatch", message)
             if holder.answer is not None:
                 return self.unseal(holder.call_id, holder.answer)
+        if not holder.call_id:
+            message = "the call with this Idempotency-Key was answered, and its key released"
+            raise Refusal(409, "idempotency_conflict", message)
         raise Refusal(
             409,
             "idempotency_conflict",
@@ -86,23 +98,30 @@ class KeyedCall(ReplyFilter):
     """Copies the answer on its way out, and goes on copying if the caller has left."""
 
     def __init__(
-        self, inner: Reply, context: Context, key: Key, request_hash: RequestHash, most_bytes: int
+        self,
+        inner: Reply,
+        request: Request,
+        key: Key,
+        call_id: str,
+        request_hash: RequestHash,
+        most_bytes: int,
     ) -> None:
         super().__init__(inner)
-        self._context = context
+        self._request = request
+        self._context = request.context
         self._key = key
         self._request_hash = request_hash
-        self._claimed_with = key.fingerprint(request_hash)
+        self._claim = key.claim_by(call_id, request_hash)
         self._room = most_bytes
         self._head: tuple[int, bytes, list[tuple[bytes, bytes]]] = (0, b"", [])
         self._pieces: list[bytes] = []
         self._whole = False
         self._absent = False
 
-    async def claim(self, store: KeyStore, call_id: str) -> KeyHolder | None:
+    async def claim(self, store: KeyStore) -> KeyHolder | None:
         """The call that already holds the key, or None if this one now does."""
         self._context.outlives_caller = True
-        holder = await store.claim_key(self._key.id, KeyHolder(call_id, self._claimed_with))
+        holder = await store.claim_key(self._claim)
         self._context.outlives_caller = holder is None
         return holder
 
@@ -128,6 +147,11 @@ class KeyedCall(ReplyFilter):
 
     def _copy(self, piece: bytes, more: bool) -> None:
         self._room -= len(piece)
+        if more and self._room >= 0:
+            try:
+                count_buffered(self._request, len(piece))
+            except Refusal:  # the caller still gets the answer; only a repeat does not
+                self._room = -1
         if self._room >= 0:
             self._pieces.append(piece)
             self._whole = not more
@@ -150,5 +174,5 @@ class KeyedCall(ReplyFilter):
         answer = None
         if fate is KeyFate.REPLAYS or fate is KeyFate.OWED:
             answer = self._key.seal(Kept(fee, manifest_hash, *self._head, b"".join(self._pieces)))
-        late_request = None if self._claimed_with else self._key.fingerprint(self._request_hash)
-        return KeyEnding(self._key.id, fee.call_id, fate is KeyFate.FREED, late_request, answer)
+        late_request = None if self._claim.request else self._key.fingerprint(self._request_hash)
+        return KeyEnding(self._claim, fate is KeyFate.FREED, late_request, answer)

@@ -7,7 +7,8 @@ from tollhouse.proxy.call.request_hash import RequestHash, as_sent
 from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.exchange import Reply, ReplyFilter, Request, send_json
 from tollhouse.proxy.core.hub import KeyStore
-from tollhouse.proxy.core.messages import Fee
+from tollhouse.proxy.core.memory_budget import count_buffered
+from tollhouse.proxy.core.messages import Content, Fee
 from tollhouse.proxy.fees.recorder import FeeRecorder
 from tollhouse.wire.headers import Headers, states_at_most
 from tollhouse.wire.sizes import KIB
@@ -32,6 +33,7 @@ class Receipting(ReplyFilter):
         manifest_hash: bytes,
     ) -> None:
         super().__init__(inner)
+        self._request = request
         self._fee = fee
         self._manifest_hash = manifest_hash
         self._leaf = request.peer.leaf
@@ -45,6 +47,7 @@ class Receipting(ReplyFilter):
     ) -> None:
         if 200 <= status < 300:
             if more and states_at_most(headers, _HELD_BYTES):
+                count_buffered(self._request, len(body))
                 self._held = status, headers, bytearray(body), reason
                 return
             self._hasher = response_hasher(status)
@@ -60,13 +63,16 @@ class Receipting(ReplyFilter):
             await self._inner.write(piece, more)
             return
         status, headers, body, reason = self._held
+        count_buffered(self._request, len(piece))
         body += piece
         if not more:
             await self.send(status, headers, bytes(body), False, reason)
 
     def keep_if_unsent(self, recorder: FeeRecorder) -> None:
         if self.started and not self._sent and (receipt := self._sign()):
-            recorder.keep_receipt(_name(self._fee.caller_sub, self._fee.call_id), receipt)
+            fee = self._fee
+            name = _name(fee.caller_sub, fee.call_id)
+            recorder.keep_receipt(Content(name, receipt, fee.app, fee.caller_sub))
 
     def _sign(self) -> bytes | None:
         if self._request_hash.digest is None:
@@ -90,7 +96,7 @@ class Receipting(ReplyFilter):
 
 
 async def serve_receipt(call_id: str, payer: str | None, store: KeyStore, reply: Reply) -> None:
-    receipt = payer and await store.fetch_kept(_name(payer, call_id))
+    receipt = payer and await store.fetch_kept(_name(payer, call_id), call_id)
     if not receipt:
         raise Refusal(404, "no_receipt", "no receipt for that call is kept for this caller")
     await send_json(reply, {"receipt": receipt.decode()})

@@ -32,7 +32,7 @@ async def replay_if_paid(
     if request.websocket or (price and refused and not approval):
         return False
     key = Key(sent_key, payer, app.name)
-    holder = await store.find_key(key.id)
+    holder = await store.find_key(key.name)
     if holder and not holder.answer and refused and refused.code == PAYER_REFUSED:
         # The first call may hold the missing credit, and a 402 would say that nothing is charged.
         await key.kept_for_repeat(holder, await hash_request(request))

@@ -3,7 +3,6 @@
 import asyncio
 
 from tollhouse.manifest.model import Price
-from tollhouse.proxy.call.call_ids import call_ids
 from tollhouse.proxy.call.idempotency import Key, KeyedCall
 from tollhouse.proxy.call.receipts import Receipting
 from tollhouse.proxy.call.relay import presented, relay
@@ -11,6 +10,7 @@ from tollhouse.proxy.call.replay import replay
 from tollhouse.proxy.call.request_hash import hash_request
 from tollhouse.proxy.config.settings import Limits
 from tollhouse.proxy.core.apps import App
+from tollhouse.proxy.core.call_ids import call_ids
 from tollhouse.proxy.core.errors import AppFault, CallerGone, Refusal
 from tollhouse.proxy.core.exchange import Backend, Context, Reply, Request
 from tollhouse.proxy.core.hub import KeyStore
@@ -27,7 +27,7 @@ class Seller:
         self._recorder = recorder
         self._keys = keys
         self._issuer = issuer
-        self._call_ids = call_ids()
+        self._call_ids = call_ids(recorder.worker)
         self._kept_bytes = limits.stored_answer_bytes
 
     async def sell(
@@ -63,8 +63,8 @@ class Seller:
             reply = presented(request, reply)
             if sent_key is not None:
                 key = Key(sent_key, payer, app.name)
-                claimant = KeyedCall(reply, context, key, request_hash, self._kept_bytes)
-                if holder := await claimant.claim(self._keys, call_id):
+                claimant = KeyedCall(reply, request, key, call_id, request_hash, self._kept_bytes)
+                if holder := await claimant.claim(self._keys):
                     kept = await key.kept_for_repeat(holder, request_hash)
                     await replay(kept, request, request_hash, to_caller)
                     return

@@ -1,6 +1,7 @@
 """Reads the file that `tollhouse serve --config` names."""
 
 import ipaddress
+import math
 import os
 import re
 import tomllib
@@ -26,13 +27,16 @@ from tollhouse.proxy.config.settings import (
     Tls,
 )
 
+_USUAL_WORKERS = 4
+_OF_EACH_WORKER = ("connections", "buffered_bytes", "wasm_concurrency", "cached_tokens")
+
 
 class ConfigError(Exception):
     """The manager cannot start as configured. The message names the file and the field."""
 
 
 def default_workers() -> int:
-    return min(4, os.cpu_count() or 1)
+    return min(_USUAL_WORKERS, os.cpu_count() or 1)
 
 
 class Config(Section, frozen=True):
@@ -89,6 +93,7 @@ def _checked(document: dict[str, Any], folder: Path) -> Config:
     config = replace(
         config,
         attestation=replace(config.attestation, collateral=collateral),
+        limits=_for_each_worker(config, stated=document.get("limits", {})),
         tls=tls,
         state_dir=str(folder / config.state_dir),
         apps=tuple(load_from_config(entry, folder) for entry in entries),
@@ -103,6 +108,20 @@ def _checked(document: dict[str, Any], folder: Path) -> Config:
         if not re.fullmatch(r"\*|[a-z-]+://([a-z0-9.-]+|\[[0-9a-f:]+\])(:[0-9]+)?", origin):
             raise ConfigError(f'`cors.origins`: "{origin}" must look like "https://app.example"')
     return config
+
+
+def _for_each_worker(config: Config, stated: dict[str, object]) -> Limits:
+    """Past four workers, each one's defaults shrink, so that their sum does not grow."""
+    limits, part = config.limits, min(1, _USUAL_WORKERS / config.workers)
+    shrunk = {
+        name: math.ceil(getattr(limits, name) * part)
+        for name in _OF_EACH_WORKER
+        if name not in stated
+    }
+    if "buffered_bytes" in shrunk:  # one call must still fit
+        largest = limits.mcp_body_bytes + limits.mcp_result_bytes + limits.wasm_body_bytes
+        shrunk["buffered_bytes"] = max(shrunk["buffered_bytes"], 4 * largest)
+    return replace(limits, **shrunk)
 
 
 def _check_listen(listen: str) -> None:

@@ -85,6 +85,8 @@ class Limits(Section, frozen=True):
     label_bytes: Count = MIB
     label_depth: Annotated[int, Meta(ge=1, le=256)] = 64
     connections: Count = 10_000
+    buffered_bytes: Count = 384 * MIB
+    wasm_concurrency: Annotated[int, Meta(ge=1, le=256)] = 4
     cached_tokens: Count = 20_000
     sealed_sessions: Count = 100_000
     sealed_idle_seconds: Seconds = 900

@@ -14,6 +14,7 @@ from tollhouse.manifest.model import Price
 from tollhouse.proxy.core.errors import Refusal, bad_request, body_too_large
 from tollhouse.proxy.core.leaf import Leaf
 from tollhouse.proxy.core.logs import RequestRecord
+from tollhouse.proxy.core.shares.usage import Owner
 from tollhouse.wire.headers import JSON, NO_STORE, BadHeader, Headers, sort_request_headers
 
 
@@ -21,6 +22,7 @@ class Peer(Protocol):
     """The caller's connection."""
 
     address: str
+    client: str  # the address, as shares count it
     leaf: Leaf
     attestation: str  # the mode last served here: none, deterministic, challenge or batched
     gone: bool  # whether the caller hung up or stalled; false if we cut the connection
@@ -28,6 +30,12 @@ class Peer(Protocol):
     def export_keying_material(self, label: bytes, context: bytes) -> bytes: ...
 
     def close_after_reply(self) -> None: ...
+
+    def count_as(self, payer: str | None) -> None:
+        """Makes the connection part of that payer's share, or of its address's. Raises Refusal."""
+
+    def hold_memory(self, owner: Owner, size: int) -> None:
+        """Until the current call ends. Raises Refusal."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +59,7 @@ class Context(msgspec.Struct):
     # If set, it is told the payer before a paid call is dispatched, and may raise Refusal.
     check_payer: Callable[[str], Awaitable[None]] | None = None
     alias: Alias | None = None
+    uncounted_bytes: int = 0  # buffered, but too few as yet to be worth a share
 
 
 class BodyStream(Protocol):
@@ -114,6 +123,11 @@ class Request:
         inner = Request(method, target, headers, body, self.peer, self.context, leg)
         inner.subject, inner.subject_pays = self.subject, self.subject_pays
         return inner
+
+    @property
+    def owner(self) -> Owner:
+        # An address is wrapped, so that no subject can be named after one.
+        return self.context.record.app, self.context.payer or (self.peer.client,)
 
     def header_values(self, lower_name: bytes) -> list[bytes]:
         return [value for name, value in self.headers if name.lower() == lower_name]

@@ -8,7 +8,17 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tollhouse.proxy.core.apps import Target
-from tollhouse.proxy.core.messages import KeyEnding, KeyHolder, Loanable, Quoted, Records, Session
+from tollhouse.proxy.core.messages import (
+    Claim,
+    KeyEnding,
+    KeyHolder,
+    KeyName,
+    Loanable,
+    Quoted,
+    Records,
+    Session,
+)
+from tollhouse.proxy.core.shares.usage import Owner
 
 # In each answer of the management API: the route's pattern, for the log and the metrics.
 ROUTE_HEADER = b"X-Tollhouse-Route"
@@ -17,7 +27,9 @@ ROUTE_HEADER = b"X-Tollhouse-Route"
 class FeeRing(Protocol):
     """The queue of unacknowledged fees, which lends what a fee needs: a slot, and credit."""
 
-    async def lend(self, worker: int, what: Loanable, name: str, need: int) -> int:
+    async def lend(
+        self, worker: int, what: Loanable, name: str, need: int, recall: bool = True
+    ) -> int:
         """Grants the worker at least `need` and returns 0, or returns how much is missing."""
 
     def take_back(self, worker: int, what: Loanable, amounts: dict[str, int]) -> None: ...
@@ -28,15 +40,16 @@ class FeeRing(Protocol):
 class KeyStore(Protocol):
     """Idempotency keys, what is kept for them, and whatever else is good only once."""
 
-    async def claim_key(self, key: bytes, claimant: KeyHolder) -> KeyHolder | None:
+    async def claim_key(self, claim: Claim) -> KeyHolder | None:
         """The call that already has the key, or None once the claimant's hold on it is synced."""
 
-    async def find_key(self, key: bytes) -> KeyHolder | None: ...
+    async def find_key(self, key: KeyName) -> KeyHolder | None: ...
 
     async def keep_owed(self, ending: KeyEnding) -> bool:
         """Whether its answer is now on disk, where it will not be evicted."""
 
-    async def fetch_kept(self, name: bytes) -> bytes | None: ...
+    async def fetch_kept(self, name: bytes, call_id: str) -> bytes | None:
+        """What that call left under that name."""
 
     async def first_use(self, name: bytes, expires: float) -> bool:
         """True once for each name, until the Unix time `expires`, also across restarts."""
@@ -64,7 +77,7 @@ class Sessions(Protocol):
 
     async def secret_for(self, terms: bytes) -> bytes: ...
 
-    async def add(self, session_id: str, session: Session) -> None: ...
+    async def add(self, session_id: str, session: Session, owner: Owner) -> None: ...
 
     async def borrow(self, session_id: str) -> tuple[Session, range]:
         """The session, and counters for its answers."""

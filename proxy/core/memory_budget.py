@@ -1,55 +1,38 @@
-"""Bounds the memory that one app's calls hold in bodies that cannot be streamed."""
+"""Counts what a call holds in memory because it cannot be streamed."""
 
-from tollhouse.proxy.core.errors import Refusal, retry_after
 from tollhouse.proxy.core.exchange import BodyStream, Request
-from tollhouse.wire.sizes import KIB, MIB
+from tollhouse.wire.sizes import KIB
 
-MAX_HELD_BYTES = 128 * MIB
-_ALWAYS_ADMITTED_BYTES = 16 * KIB  # small calls go on whatever the large ones hold
-
-
-class MemoryBudget:
-    def __init__(self) -> None:
-        self.held_bytes = 0
+# A message is held as it came, as it was decoded, and in the buffer that sends it on.
+MESSAGE_COPIES = 3
+_UNCOUNTED_BYTES = 64 * KIB  # as much as any connection may hold anyway
 
 
-class Share:
-    """One call's part of an allowance, from `with` to its end."""
+def count_buffered(request: Request, size: int) -> None:
+    """It is counted until the call ends. Raises Refusal."""
+    context = request.context
+    context.uncounted_bytes += size
+    if context.uncounted_bytes > _UNCOUNTED_BYTES:
+        size, context.uncounted_bytes = context.uncounted_bytes, 0
+        request.peer.hold_memory(request.owner, size)
 
-    __slots__ = ("_allowance", "size")
 
-    def __init__(self, allowance: MemoryBudget) -> None:
-        self.size = 0
-        self._allowance = allowance
-
-    def __enter__(self) -> "Share":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._allowance.held_bytes -= self.size
-
-    def add(self, piece: bytes) -> bytes:
-        self.size += len(piece)
-        self._allowance.held_bytes += len(piece)
-        if self._allowance.held_bytes > MAX_HELD_BYTES and self.size > _ALWAYS_ADMITTED_BYTES:
-            message = "the app's calls hold as much memory as they may: retry shortly"
-            raise Refusal(503, "app_busy", message, retry_after(1))
-        return piece
-
-    async def read(self, request: Request, limit: int) -> bytes:
-        """The whole body, counted as it arrives."""
-        if isinstance(request.body, bytes):
-            self.add(request.body)
-        else:
-            request.body = _Counted(request.body, self)
-        return await request.read(limit)
+async def read_counted(request: Request, limit: int) -> bytes:
+    """The whole body, counted as it arrives."""
+    if isinstance(request.body, bytes):
+        count_buffered(request, MESSAGE_COPIES * len(request.body))
+    else:
+        request.body = _Counted(request.body, request)
+    return await request.read(limit)
 
 
 class _Counted:
-    def __init__(self, body: BodyStream, share: Share) -> None:
+    def __init__(self, body: BodyStream, request: Request) -> None:
         self.length = body.length
         self._body = body
-        self._share = share
+        self._request = request
 
     async def read(self) -> bytes:
-        return self._share.add(await self._body.read())
+        piece = await self._body.read()
+        count_buffered(self._request, MESSAGE_COPIES * len(piece))
+        return piece

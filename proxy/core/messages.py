@@ -74,24 +74,46 @@ class FeeBatch:
         return FeeBatch(fees[0].app, len(fees), sum(credits.values()), events, by_payer)
 
 
-@dataclass(frozen=True, slots=True)
-class KeyHolder:
+class KeyName(msgspec.Struct, gc=False):
+    """One payer's idempotency key, by hashes alone."""
+
+    id: bytes
+    series: bytes | None = None  # all the keys of a series have one row; see `wire/keys.py`
+    number: int = 0
+
+
+class KeyHolder(msgspec.Struct, gc=False):
     """The call that has an idempotency key."""
 
-    call_id: str
+    call_id: str  # "" if all that is left of it is that its series has moved on
     request: bytes | None  # its fingerprint, unless its body was never read to the end
     answer: bytes | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class KeyEnding:
+class Claim(msgspec.Struct, gc=False):
+    key: KeyName
+    call_id: str
+    request: bytes | None
+    app: str
+    payer: str
+
+
+class KeyEnding(msgspec.Struct, gc=False):
     """What becomes of a key when its call has ended."""
 
-    key: bytes
-    call_id: str
+    claim: Claim
     freed: bool = False
     late_request: bytes | None = None  # the fingerprint, if the claim could not give it
     answer: bytes | None = None
+
+
+class Content(msgspec.Struct, gc=False):
+    """An answer or a receipt, to be kept under a name."""
+
+    name: bytes
+    data: bytes
+    app: str
+    payer: str
 
 
 @dataclass(slots=True)
@@ -101,7 +123,7 @@ class Records:
     fees: list[FeeBatch] = field(default_factory=list)
     credit: dict[str, int] = field(default_factory=dict)  # borrowed, and spent on those fees
     endings: list[KeyEnding] = field(default_factory=list)
-    receipts: list[tuple[bytes, bytes]] = field(default_factory=list)
+    receipts: list[Content] = field(default_factory=list)
     spent_ids: list[tuple[int, bytes]] = field(default_factory=list)  # added by the hub
 
     def slots(self) -> Counter[str]:

@@ -42,6 +42,7 @@ class Tally:
     abandoned: dict[str, int] = field(default_factory=_zeros)
     public: dict[tuple[str, str], int] = field(default_factory=_zeros)
     credentials_seen: dict[str, int] = field(default_factory=_zeros)
+    shares: dict[tuple[str, str], int] = field(default_factory=_zeros)
     connections_refused: dict[str, int] = field(default_factory=_zeros)
 
     def count(self, records: list[RequestRecord]) -> None:
@@ -139,6 +140,12 @@ class _Exposition(Collector):
                 "Calls whose caller left before any answer.",
                 "app",
                 tally.abandoned,
+            ),
+            (
+                "tollhouse_share_full",
+                "Refusals and cuts by a full share.",
+                "share action",
+                tally.shares,
             ),
             (
                 "tollhouse_connections_refused",

@@ -1,7 +1,6 @@
 """POST /__privasys/attest and GET /__privasys/collateral."""
 
 import asyncio
-import ipaddress
 import time
 
 import msgspec
@@ -127,7 +126,7 @@ def _malformed(message: str) -> Refusal:
 
 
 async def _evidence(mode: str, context: bytes, peer: Peer, quotes: QuoteSource) -> Quoted:
-    client = client_of(peer.address)
+    client = peer.client
     if mode == "deterministic":
         return await quotes.deterministic(peer.leaf.spki_hash, client)
     exported = peer.export_keying_material(binding.EXPORTER_LABEL, context)
@@ -135,11 +134,3 @@ async def _evidence(mode: str, context: bytes, peer: Peer, quotes: QuoteSource) 
     if mode == "batched":
         return await quotes.batched(value, client)
     return await quotes.challenge(value, client)
-
-
-def client_of(address: str) -> str:
-    """Who shares a place in the queue. One IPv6 host commands a whole /64."""
-    if ":" not in address:
-        return address
-    parsed = ipaddress.IPv6Address(address)
-    return str(parsed.ipv4_mapped or parsed.packed[:8].hex())

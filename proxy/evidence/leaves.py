@@ -11,7 +11,7 @@ from OpenSSL import SSL
 
 from tollhouse.attestation.authority import Authority
 from tollhouse.attestation.certificates import new_key, pem
-from tollhouse.attestation.leaf import Platform, Workload, issue_leaf
+from tollhouse.attestation.leaf import BACKDATING, Platform, Workload, issue_leaf
 from tollhouse.proxy.core.leaf import IssuedLeaf, Leaf
 from tollhouse.wire.tls import new_context
 
@@ -23,6 +23,7 @@ _RENEW_AT = 0.9  # of a key's life, so that no caller meets an expired leaf
 class _Held:
     key: ec.EllipticCurvePrivateKey
     born: datetime
+    signed: datetime  # when its latest leaf was
     describes: object = None
     issued: IssuedLeaf | None = None
 
@@ -39,7 +40,9 @@ class LeafIssuer:
         return any(map(self._is_old, self._held.values()))
 
     def _is_old(self, held: _Held) -> bool:
-        return datetime.now(UTC) - held.born >= self._lifetime * _RENEW_AT
+        now = datetime.now(UTC)
+        not_yet_valid = now < held.signed - BACKDATING / 2  # the clock has been set back
+        return not_yet_valid or now - held.born >= self._lifetime * _RENEW_AT
 
     def issue(
         self, authority: Authority, platform: Platform, workloads: Iterable[Workload]
@@ -52,9 +55,9 @@ class LeafIssuer:
             if host in wanted and not self._is_old(held)
         }
         addresses = [address for address in self._addresses if address not in wanted]
-        leaves = {}
+        leaves, now = {}, datetime.now(UTC)
         for host, workload in wanted.items():
-            held = self._held.get(host) or _Held(new_key(), datetime.now(UTC))
+            held = self._held.get(host) or _Held(new_key(), now, now)
             self._held[host] = held
             describes = authority.cert_pem, workload or (platform, addresses)
             if held.issued is None or held.describes != describes:
@@ -63,7 +66,7 @@ class LeafIssuer:
                 secret = held.key.private_numbers().private_value
                 chain = pem(leaf, authority.certificate)
                 held.issued = IssuedLeaf(secret, chain, platform.profile, workload)
-                held.describes = describes
+                held.describes, held.signed = describes, now
             leaves[host] = held.issued
         return leaves
 
@@ -97,6 +100,9 @@ class Leaves:
 
     def __init__(self) -> None:
         self.by_host: dict[str, TlsLeaf] = {}
+        # Asked once a hello has named its leaf, and before any costly part of the handshake.
+        self.admits: Callable[[SSL.Connection, Leaf], bool] = lambda _tls, _leaf: True
+        self._refusing = new_context()  # with no certificate, it fails every handshake
 
     def replace(self, issued: dict[str, IssuedLeaf]) -> None:
         """If it raises, nothing has changed."""
@@ -115,4 +121,5 @@ class Leaves:
 
     def _choose(self, connection: SSL.Connection) -> None:
         name = (connection.get_servername() or b"").decode("latin-1").lower().removesuffix(".")
-        connection.set_context(self.by_host.get(name, self.by_host[PLATFORM]).context)
+        leaf = self.by_host.get(name, self.by_host[PLATFORM])
+        connection.set_context(leaf.context if self.admits(connection, leaf) else self._refusing)

@@ -18,6 +18,7 @@ from tollhouse.attestation.providers import Provider
 from tollhouse.proxy.core.errors import Refusal, retry_after
 from tollhouse.proxy.core.logs import log, log_bug
 from tollhouse.proxy.core.messages import Quoted
+from tollhouse.proxy.core.shares.queue import FairQueue
 
 DEADLINE_SECONDS = 8.0  # the stock SDKs give up after 10 and do not retry
 BACKLOG_SECONDS = 6.0  # a challenge that would wait longer is refused at once
@@ -31,7 +32,7 @@ COLLATERAL_SECONDS = 60
 T = TypeVar("T")
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class _Waiter:
     value: bytes
     result: asyncio.Future[Quoted | Refusal]
@@ -45,36 +46,19 @@ def _busy() -> Refusal:
     return Refusal(503, "quotes_busy", "no quote available: retry shortly", retry_after(2))
 
 
-class _FairQueue:
-    """Waiters by client, served round robin."""
+def _enqueue(queue: FairQueue[_Waiter], client: str, waiter: _Waiter, capacity: int) -> None:
+    owner = "", client
+    waiter.result.add_done_callback(lambda _: queue.remove(owner, waiter))
+    if lost := queue.add(owner, waiter, capacity):
+        lost.settle(_busy())
 
-    def __init__(self) -> None:
-        self._clients: dict[str, deque[_Waiter]] = {}
-        self.size = 0
 
-    def add(self, client: str, waiter: _Waiter, capacity: int) -> None:
-        """When full, the client that has most waiting loses its newest."""
-        self._clients.setdefault(client, deque()).append(waiter)
-        self.size += 1
-        if self.size > capacity:
-            longest = max(self._clients, key=lambda c: (len(self._clients[c]), c == client))
-            self._clients[longest].pop().settle(_busy())
-            self.size -= 1
-            if not self._clients[longest]:
-                del self._clients[longest]
-
-    def take(self, most: int) -> list[_Waiter]:
-        taken: list[_Waiter] = []
-        while self._clients and len(taken) < most:
-            client = next(iter(self._clients))
-            waiting = self._clients.pop(client)
-            waiter = waiting.popleft()
-            self.size -= 1
-            if waiting:
-                self._clients[client] = waiting
-            if not waiter.result.done():  # no quote is spent on a caller who has left
-                taken.append(waiter)
-        return taken
+def _take(queue: FairQueue[_Waiter], most: int) -> list[_Waiter]:
+    taken: list[_Waiter] = []
+    while queue and len(taken) < most:
+        if not (waiter := queue.pop()).result.done():  # no quote is spent on a caller who has left
+            taken.append(waiter)
+    return taken
 
 
 class Quotes:
@@ -82,8 +66,8 @@ class Quotes:
         self._provider = provider
         self._thread = ThreadPoolExecutor(1, "quotes")
         self._keys: deque[_Waiter] = deque()
-        self._batched = _FairQueue()
-        self._challenges = _FairQueue()
+        self._batched = FairQueue[_Waiter]("quotes")
+        self._challenges = FairQueue[_Waiter]("quotes")
         self._deterministic: dict[bytes, tuple[float, asyncio.Future[Quoted | Refusal]]] = {}
         self._collateral: asyncio.Task[bytes | Refusal] | None = None
         self._collateral_until = 0.0
@@ -95,19 +79,21 @@ class Quotes:
         turn_seconds = self._quote_seconds * (2 if self._batching else 1)
         capacity = min(MOST_CHALLENGES, max(1, int(BACKLOG_SECONDS / turn_seconds)))
         waiter = self._waiter(report_data)
-        self._challenges.add(client, waiter, capacity)
+        _enqueue(self._challenges, client, waiter, capacity)
         return await _outcome(waiter.result)
 
     async def batched(self, value: bytes, client: str) -> Quoted:
         waiter = self._waiter(value)
-        self._batched.add(client, waiter, MOST_BATCHED)
+        _enqueue(self._batched, client, waiter, MOST_BATCHED)
         return await _outcome(waiter.result)
 
     async def deterministic(self, spki_hash: bytes, client: str) -> Quoted:
         """Needs no share of a queue: only the manager's own keys can be asked for."""
         expiry, result = self._deterministic.get(spki_hash, (0.0, None))
         failed = result is not None and result.done() and isinstance(result.result(), Refusal)
-        if result is None or failed or time.time() > expiry:
+        # If the clock has been set back, the quote is dated in the future.
+        current = 0 <= expiry - time.time() <= DETERMINISTIC_SECONDS
+        if result is None or failed or not current:
             waiter = self._waiter(spki_hash)
             self._keys.append(waiter)
             result = waiter.result
@@ -143,16 +129,16 @@ class Quotes:
         return _Waiter(value, asyncio.get_running_loop().create_future())
 
     async def _serve(self) -> None:
-        while self._keys or self._batched.size or self._challenges.size:
+        while self._keys or self._batched or self._challenges:
             if self._keys:
                 key = self._keys.popleft()
                 minute = binding.quote_time(time.time())
                 key.settle(await self._quote(binding.deterministic_data(key.value, minute), minute))
-            batch = self._batched.take(BATCH_SIZE)
+            batch = _take(self._batched, BATCH_SIZE)
             self._batching = bool(batch)
             if batch:
                 await self._serve_batch(batch)
-            for waiter in self._challenges.take(1):
+            for waiter in _take(self._challenges, 1):
                 waiter.settle(await self._quote(waiter.value))
         self._batching = False
 

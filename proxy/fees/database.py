@@ -10,58 +10,24 @@ import itertools
 import queue
 import sqlite3
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
 from tollhouse.proxy.core.logs import log
+from tollhouse.proxy.fees.disk import Disk
+from tollhouse.proxy.fees.schema import FORMAT_VERSION, MIGRATIONS
 
-_FIRST_FORMAT = """
-CREATE TABLE state (name TEXT PRIMARY KEY, value NOT NULL) WITHOUT ROWID;
-CREATE TABLE fees (seq INTEGER PRIMARY KEY AUTOINCREMENT, app TEXT NOT NULL, event TEXT NOT NULL);
-CREATE TABLE backlog (app TEXT PRIMARY KEY, count INTEGER NOT NULL) WITHOUT ROWID;
-CREATE TABLE keys (
-    id BLOB NOT NULL UNIQUE, call_id TEXT NOT NULL, request BLOB, expires REAL NOT NULL
-);
-CREATE INDEX keys_by_age ON keys (expires);
-CREATE TABLE kept (
-    id BLOB NOT NULL UNIQUE, owed INTEGER NOT NULL, expires REAL NOT NULL, size INTEGER NOT NULL,
-    content BLOB NOT NULL
-);
-CREATE INDEX kept_by_age ON kept (owed, expires);
-CREATE TABLE used (id BLOB PRIMARY KEY, expires REAL NOT NULL) WITHOUT ROWID;
-CREATE INDEX used_by_age ON used (expires);
-CREATE TABLE spent_ids (id INTEGER PRIMARY KEY, expires INTEGER NOT NULL, names BLOB NOT NULL);
-CREATE INDEX spent_ids_by_age ON spent_ids (expires);
-INSERT INTO state VALUES ('keys', 0), ('kept_bytes', 0), ('epoch', lower(hex(randomblob(16))));
-CREATE TRIGGER key_added AFTER INSERT ON keys BEGIN
-    UPDATE state SET value = value + 1 WHERE name = 'keys'; END;
-CREATE TRIGGER key_removed AFTER DELETE ON keys BEGIN
-    UPDATE state SET value = value - 1 WHERE name = 'keys'; END;
-CREATE TRIGGER kept_added AFTER INSERT ON kept BEGIN
-    UPDATE state SET value = value + new.size WHERE name = 'kept_bytes'; END;
-CREATE TRIGGER kept_removed AFTER DELETE ON kept BEGIN
-    UPDATE state SET value = value - old.size WHERE name = 'kept_bytes'; END;
-"""
-_BALANCES = """
-CREATE TABLE balances (
-    payer TEXT PRIMARY KEY, spendable INTEGER NOT NULL, generation INTEGER NOT NULL
-) WITHOUT ROWID;
-CREATE TABLE owners (app TEXT PRIMARY KEY, payer TEXT NOT NULL) WITHOUT ROWID;
-CREATE TABLE queued (
-    payer TEXT, app TEXT, credits INTEGER NOT NULL, PRIMARY KEY (payer, app)
-) WITHOUT ROWID;
-CREATE TABLE acknowledged (payer TEXT PRIMARY KEY, credits INTEGER NOT NULL) WITHOUT ROWID;
-"""
-_MIGRATIONS = (_FIRST_FORMAT, _BALANCES)
-FORMAT_VERSION = len(_MIGRATIONS)
+ROWS_AT_ONCE = 64
+_WRITE, _READ = "BEGIN IMMEDIATE", "BEGIN"
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Work = Callable[[sqlite3.Connection], Result]
+Batched = Callable[[sqlite3.Connection, list[Item]], list[Result]]
 
 
 class StoreError(Exception):
@@ -75,7 +41,7 @@ class _Damaged(Exception):
 @dataclass(slots=True)
 class _Job:
     work: Callable[..., Any]
-    writes: bool
+    begin: str  # the statement that begins its transaction, if it has one
     future: asyncio.Future[Any]
     item: object = None  # if there is one, `work` takes a list of items
     outcome: object = None
@@ -90,8 +56,23 @@ def write_state(connection: sqlite3.Connection, name: str, value: object) -> Non
     connection.execute("INSERT OR REPLACE INTO state VALUES (?, ?)", (name, value))
 
 
+def insert_rows(
+    connection: sqlite3.Connection, into: str, rows: Sequence[tuple[object, ...]], then: str = ""
+) -> int:
+    """Many rows to a statement, since each statement hands the GIL to and fro."""
+    inserted = 0
+    for start in range(0, len(rows), ROWS_AT_ONCE):
+        some = rows[start : start + ROWS_AT_ONCE]
+        places = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
+        values = [value for row in some for value in row]
+        inserted += connection.execute(f"{into} VALUES {places} {then}", values).rowcount
+    return inserted
+
+
 class Database:
     def __init__(self, path: Path) -> None:
+        self.disk = Disk(path)
+        self.failures = 0  # after each, whatever mirrors a table in memory must be read again
         self._path = path
         self._jobs: queue.SimpleQueue[list[_Job] | None] = queue.SimpleQueue()
         self._this_turn: list[_Job] = []
@@ -102,22 +83,22 @@ class Database:
 
     def write(self, work: Work[Result]) -> asyncio.Future[Result]:
         """Runs `work` in a transaction, after all that was asked for before."""
-        return self._add(work, writes=True)
+        return self._add(work, _WRITE)
 
-    def write_together(
-        self, work: Callable[[sqlite3.Connection, list[Item]], list[Result]], item: Item
-    ) -> asyncio.Future[Result]:
+    def write_together(self, work: Batched[Item, Result], item: Item) -> asyncio.Future[Result]:
         """As `write`, but `work` runs once for the items that wait next to each other."""
-        return self._add(work, writes=True, item=item)
+        return self._add(work, _WRITE, item=item)
 
     def read(self, work: Work[Result]) -> asyncio.Future[Result]:
         """Sees every write asked for before, and only what is synced. Works on a full disk."""
-        return self._add(work, writes=False)
+        return self._add(work, _READ)
 
-    def read_together(
-        self, work: Callable[[sqlite3.Connection, list[Item]], list[Result]], item: Item
-    ) -> asyncio.Future[Result]:
-        return self._add(work, writes=False, item=item)
+    def read_together(self, work: Batched[Item, Result], item: Item) -> asyncio.Future[Result]:
+        return self._add(work, _READ, item=item)
+
+    def maintain(self, work: Work[None]) -> asyncio.Future[None]:
+        """Runs `work` outside any transaction."""
+        return self._add(work, "")
 
     async def close(self) -> None:
         self._hand_over()
@@ -125,12 +106,12 @@ class Database:
         await asyncio.to_thread(self._thread.join)
 
     def _add(
-        self, work: Callable[..., Any], writes: bool, item: object = None
+        self, work: Callable[..., Any], begin: str, item: object = None
     ) -> asyncio.Future[Any]:
         # The thread is woken once for a turn of the loop, and not for each job.
         if not self._this_turn:
             self._loop.call_soon(self._hand_over)
-        job = _Job(work, writes, self._loop.create_future(), item)
+        job = _Job(work, begin, self._loop.create_future(), item)
         self._this_turn.append(job)
         return job.future
 
@@ -145,20 +126,21 @@ class Database:
             taken += [self._jobs.get() for _ in range(self._jobs.qsize())]
             closing = None in taken
             jobs = [job for turn in taken for job in turn or ()]
-            if writes := [job for job in jobs if job.writes]:
-                self._attempt(writes, "BEGIN IMMEDIATE")
-            reads = [job for job in jobs if not job.writes]
+            if writes := [job for job in jobs if job.begin == _WRITE]:
+                self._attempt(writes)
+            reads = [job for job in jobs if job.begin != _WRITE]
             for _, alike in itertools.groupby(reads, lambda job: job.work):
-                self._attempt(list(alike), "BEGIN")
+                self._attempt(list(alike))
         self._disconnect()
 
-    def _attempt(self, jobs: list[_Job], begin: str) -> None:
+    def _attempt(self, jobs: list[_Job]) -> None:
         try:
             connection = self._connection = self._connection or self._open()
             with connection:
-                connection.execute(begin)
+                connection.execute(jobs[0].begin)
                 _perform(connection, jobs)
         except Exception as error:
+            self.failures += 1
             if _is_damage(error):
                 with contextlib.suppress(OSError):
                     self._set_aside(error)
@@ -168,12 +150,15 @@ class Database:
 
     def _open(self) -> sqlite3.Connection:
         try:
-            return _connect(self._path)
+            connection = _connect(self._path)
         except (sqlite3.DatabaseError, _Damaged) as error:
-            if not _is_damage(error):
-                raise
-            self._set_aside(error)
-            return _connect(self._path)
+            if _is_damage(error):
+                self._set_aside(error)
+            else:  # on a full disk, even opening takes some room
+                self.disk.release_reserve()
+            connection = _connect(self._path)
+        self.disk.prepare(connection)
+        return connection
 
     def _set_aside(self, damage: Exception) -> None:
         """Keeps a damaged store for whoever can mend it. The next one starts a new epoch."""
@@ -214,7 +199,7 @@ def _connect(path: Path) -> sqlite3.Connection:
         connection.execute("PRAGMA journal_mode = WAL")
         connection.execute("PRAGMA synchronous = FULL")
         found = connection.execute("PRAGMA user_version").fetchone()[0]
-        for version, script in enumerate(_MIGRATIONS[found:], found + 1):
+        for version, script in enumerate(MIGRATIONS[found:], found + 1):
             connection.executescript(f"BEGIN; {script} PRAGMA user_version = {version}; COMMIT;")
     except sqlite3.Error:
         connection.close()

@@ -1,153 +1,126 @@
-"""Idempotency keys, kept answers and receipts, and single-use proofs, as SQL.
+"""Idempotency keys, as SQL. This runs on the database's thread, and sees only hashes of them.
 
-These functions run on the database's thread. They see only hashes and ciphertext of what belongs
-to a key.
+No key is evicted early, or its call could be charged twice. A series has one row, for its latest
+key: every lower number has been answered, and so is never run again.
 """
 
-import time
 from collections.abc import Sequence
 from sqlite3 import Connection
 
-from tollhouse.proxy.config.settings import Limits
-from tollhouse.proxy.core.messages import KeyEnding, KeyHolder
-from tollhouse.proxy.fees.database import read_state
+import msgspec
 
-_ROW_BYTES = 150  # what a row and its indexes take beside the content
-_EXPIRED_AT_ONCE = 5_000
-_ROWS_AT_ONCE = 64
+from tollhouse.proxy.core.messages import Claim, Content, KeyEnding, KeyHolder, KeyName
+from tollhouse.proxy.core.shares.alerts import note_full
+from tollhouse.proxy.fees import kept
+from tollhouse.proxy.fees.database import ROWS_AT_ONCE, insert_rows
+from tollhouse.proxy.fees.shares import StoredShares, owner_of
+
+ROW_BYTES = 250  # with its indexes
+_LEAST_RESERVE = 1000
+_FREED = ""  # in place of a call's id, in the row of a series whose latest key may be used again
+_ID_BYTES, _FINGERPRINT_BYTES = 32, 16
+_HELD = "id = ? AND call_id = ?"
+_TAKE_OVER = """ON CONFLICT (id) DO UPDATE SET (call_id, request, expires, number)
+    = (excluded.call_id, excluded.request, excluded.expires, excluded.number)"""
 
 
 class TooManyKeys:
-    """No key is evicted early, or its call could be charged twice."""
+    pass
 
 
-Claim = tuple[bytes, KeyHolder]
-Content = tuple[bytes, bytes]  # a name, and what is kept under it
-
-
-def _insert(connection: Connection, table: str, rows: Sequence[tuple[object, ...]]) -> int:
-    """Many rows to a statement, since each statement hands the GIL to and fro."""
-    inserted = 0
-    for start in range(0, len(rows), _ROWS_AT_ONCE):
-        some = rows[start : start + _ROWS_AT_ONCE]
-        places = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
-        values = [value for row in some for value in row]
-        inserted += connection.execute(
-            f"INSERT OR IGNORE INTO {table} VALUES {places}", values
-        ).rowcount
-    return inserted
-
-
-def claim(
-    connection: Connection, claims: Sequence[Claim], limits: Limits
-) -> list[KeyHolder | TooManyKeys | None]:
-    """For each, None if the claimant now has the key."""
-    room = max(0, limits.stored_keys - read_state(connection, "keys"))
-    expires = time.time() + limits.stored_answer_seconds
-    rows = [(key, claimant.call_id, claimant.request, expires) for key, claimant in claims[:room]]
-    if _insert(connection, "keys", rows) == len(claims):
-        return [None] * len(claims)
-    holders = [find(connection, key) or TooManyKeys() for key, _ in claims]
-    return [
-        None if holder == claimant else holder
-        for holder, (_, claimant) in zip(holders, claims, strict=True)
-    ]
-
-
-def find(connection: Connection, key: bytes) -> KeyHolder | None:
-    row = connection.execute("SELECT call_id, request FROM keys WHERE id = ?", (key,)).fetchone()
-    return KeyHolder(row[0], row[1], fetch(connection, answer_id(row[0]))) if row else None
-
-
-def answer_id(call_id: str) -> bytes:
-    return b"answer " + call_id.encode()
-
-
-def end(connection: Connection, endings: Sequence[KeyEnding], limits: Limits) -> None:
-    for ending in endings:
-        _end_claim(connection, ending)
-    answers = [(answer_id(each.call_id), each.answer) for each in endings if each.answer]
-    keep(connection, answers, limits)
-
-
-def _end_claim(connection: Connection, ending: KeyEnding) -> None:
-    held = (ending.key, ending.call_id)
-    if ending.freed:
-        connection.execute("DELETE FROM keys WHERE id = ? AND call_id = ?", held)
-    elif ending.late_request:
-        query = "UPDATE keys SET request = ? WHERE id = ? AND call_id = ?"
-        connection.execute(query, (ending.late_request, *held))
-
-
-def keep_owed(connection: Connection, ending: KeyEnding, limits: Limits) -> bool:
-    _end_claim(connection, ending)
-    # The key must last as long as the answer, or no retry could collect it.
-    extended = connection.execute(
-        "UPDATE keys SET expires = ? WHERE id = ? AND call_id = ?",
-        (time.time() + limits.stored_answer_seconds, ending.key, ending.call_id),
-    )
-    if not extended.rowcount or ending.answer is None:
-        return False
-    return _keep_all(connection, [(answer_id(ending.call_id), ending.answer)], limits, owed=True)
-
-
-def keep(connection: Connection, contents: Sequence[Content], limits: Limits) -> None:
-    """Keeps as many as there is room for."""
-    if contents and not _keep_all(connection, contents, limits, owed=False):
-        for content in contents:
-            _keep_all(connection, [content], limits, owed=False)
-
-
-def _keep_all(
-    connection: Connection, contents: Sequence[Content], limits: Limits, owed: bool
-) -> bool:
-    """Makes room by evicting the oldest content, though never what was paid for and is `owed`."""
-    expires = time.time() + limits.stored_answer_seconds
-    rows = [(name, owed, expires, len(kept) + _ROW_BYTES, kept) for name, kept in contents]
-    most_before = limits.stored_bytes - sum(row[3] for row in rows)
-    if most_before < 0:
-        return False
-    while (excess := read_state(connection, "kept_bytes") - most_before) > 0:
-        if not _evict(connection, excess):
-            return False
-    return _insert(connection, "kept", rows) == len(rows)
-
-
-def _evict(connection: Connection, wanted_bytes: int) -> bool:
-    oldest = "SELECT rowid, size FROM kept WHERE owed = 0 ORDER BY expires LIMIT ?"
-    evicted = connection.execute(
-        "DELETE FROM kept WHERE rowid IN (SELECT id FROM (SELECT rowid AS id,"
-        f" sum(size) OVER (ORDER BY rowid) - size AS before FROM ({oldest})) WHERE before < ?)",
-        (_ROWS_AT_ONCE, wanted_bytes),
-    )
-    return evicted.rowcount > 0
-
-
-def fetch(connection: Connection, name: bytes) -> bytes | None:
-    row = connection.execute("SELECT content FROM kept WHERE id = ?", (name,)).fetchone()
-    return row[0] if row else None
-
-
-def first_use(connection: Connection, name: bytes, expires: float) -> bool:
-    return bool(
-        connection.execute("INSERT OR IGNORE INTO used VALUES (?, ?)", (name, expires)).rowcount
-    )
-
-
-def expire_some(connection: Connection) -> bool:
-    """Whether more may have expired."""
-    bounds = (time.time(), _EXPIRED_AT_ONCE)
-    removed = [
-        connection.execute(
-            f"DELETE FROM {table} WHERE id IN"
-            f" (SELECT id FROM {table} WHERE {indexed} expires < ? LIMIT ?)",
-            bounds,
-        ).rowcount
-        for table, indexed in (
-            ("keys", ""),
-            ("used", ""),
-            ("spent_ids", ""),
-            ("kept", "owed IN (0, 1) AND"),
+def find(connection: Connection, key: KeyName) -> KeyHolder | None:
+    query = "SELECT call_id, request, number FROM keys WHERE id = ?"
+    row = connection.execute(query, (key.series or key.id,)).fetchone()
+    if row is None:
+        return None
+    call_id, request, number = row
+    if key.series is None:
+        return KeyHolder(call_id, request, kept.fetch(connection, _answer_name(key, call_id)))
+    if number < key.number or (number == key.number and call_id == _FREED):
+        return None
+    if content := kept.fetch(connection, _answer_name(key, call_id)):
+        request, answer = (
+            content[_ID_BYTES:][:_FINGERPRINT_BYTES],
+            content[_ID_BYTES + _FINGERPRINT_BYTES :],
         )
-    ]
-    return _EXPIRED_AT_ONCE in removed
+        return KeyHolder(content[:_ID_BYTES].decode(), request, answer)
+    return KeyHolder(call_id, request) if number == key.number else KeyHolder("", None)
+
+
+def answer_of(ending: KeyEnding) -> Content:
+    claim, data = ending.claim, ending.answer or b""
+    if claim.key.series:  # its row will be another key's, so the answer says what that row did
+        data = claim.call_id.encode() + (claim.request or ending.late_request or b"") + data
+    return Content(_answer_name(claim.key, claim.call_id), data, claim.app, claim.payer)
+
+
+def _answer_name(key: KeyName, call_id: str) -> bytes:
+    return b"series " + key.id if key.series else b"answer " + call_id.encode()
+
+
+class KeysTable:
+    def __init__(self) -> None:
+        self.capacity = 0
+        self.shares = StoredShares("keys")
+
+    def claim(
+        self, connection: Connection, claims: Sequence[Claim], expires: float
+    ) -> list[KeyHolder | TooManyKeys | None]:
+        """For each, None if the claimant now has the key."""
+        least_free = _least_free_numbers(connection, claims)
+        rows, granted = [], set()
+        for claim in claims:
+            row, owner = claim.key.series or claim.key.id, owner_of(claim.app, claim.payer)
+            number = claim.key.number
+            if number >= least_free[row] if row in least_free else self._add(owner):
+                least_free[row] = number + 1
+                rows.append((row, claim.call_id, claim.request, expires, *owner, number))
+                granted.add(claim.call_id)
+        insert_rows(connection, "INSERT INTO keys", rows, _TAKE_OVER)
+        self.shares.save(connection)
+        return [
+            None if claim.call_id in granted else find(connection, claim.key) or TooManyKeys()
+            for claim in claims
+        ]
+
+    def _add(self, owner: tuple[str, int]) -> bool:
+        self.shares.add(owner, 1)
+        if self.shares.usage.fits(owner, self.capacity, max(self.capacity // 4, _LEAST_RESERVE)):
+            return True
+        self.shares.add(owner, -1)
+        note_full("stored_keys", "refused")
+        return False
+
+    def end(self, connection: Connection, ending: KeyEnding) -> None:
+        claim = ending.claim
+        held = claim.key.series or claim.key.id, claim.call_id
+        if ending.freed and claim.key.number:
+            connection.execute(f"UPDATE keys SET call_id = ? WHERE {_HELD}", (_FREED, *held))
+        elif ending.freed:
+            query = f"DELETE FROM keys WHERE {_HELD} RETURNING app, payer"
+            for owner in connection.execute(query, held).fetchall():
+                self.shares.add(owner, -1)
+            self.shares.save(connection)
+        elif ending.late_request:
+            query = f"UPDATE keys SET request = ? WHERE {_HELD}"
+            connection.execute(query, (ending.late_request, *held))
+
+    def extend(self, connection: Connection, claim: Claim, expires: float) -> bool:
+        """Whether the call still has its key."""
+        held = claim.key.series or claim.key.id, claim.call_id
+        query = f"UPDATE keys SET expires = ? WHERE {_HELD}"
+        return connection.execute(query, (expires, *held)).rowcount > 0
+
+    def expire_some(self, connection: Connection, now: float) -> int:
+        return self.shares.expire_some(connection, "keys", "1", "expires < ?", now)
+
+
+def _least_free_numbers(connection: Connection, claims: Sequence[Claim]) -> dict[bytes, int]:
+    """For each row that exists, the lowest number that may take it. An ordinary key is number 0."""
+    found: dict[str, int] = {}
+    for start in range(0, len(claims), ROWS_AT_ONCE):
+        ids = [each.key.series or each.key.id for each in claims[start : start + ROWS_AT_ONCE]]
+        query = f"""SELECT json_group_object(hex(id), number + (call_id != ?)) FROM keys
+                    WHERE id IN ({",".join("?" * len(ids))})"""
+        found |= msgspec.json.decode(connection.execute(query, (_FREED, *ids)).fetchone()[0])
+    return {bytes.fromhex(row): number for row, number in found.items()}

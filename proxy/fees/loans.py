@@ -23,6 +23,7 @@ _PIECES_IN_A_SHARE = 4
 class _Ask:
     worker: int
     need: int
+    recall: bool  # whether other workers may be troubled for it
     missing: asyncio.Future[int]
 
 
@@ -42,12 +43,12 @@ class Lender:
         self._waiting: dict[str, list[_Ask]] = {}
         self._serving = Tasks()
 
-    async def lend(self, worker: int, name: str, need: int) -> int:
+    async def lend(self, worker: int, name: str, need: int, recall: bool) -> int:
         """Grants the worker at least `need` and returns 0, or returns how much is missing."""
         if name not in self._waiting:
             self._waiting[name] = []
             self._serving.start(self._serve(name))
-        ask = _Ask(worker, need, asyncio.get_running_loop().create_future())
+        ask = _Ask(worker, need, recall, asyncio.get_running_loop().create_future())
         self._waiting[name].append(ask)
         return await ask.missing
 
@@ -88,7 +89,8 @@ class Lender:
             self._waiting[name] = []
             try:
                 room = await self._room(name)
-                if room < sum(ask.need for ask in asks) and name in self._lent:
+                short = room < sum(ask.need for ask in asks)
+                if short and name in self._lent and any(ask.recall for ask in asks):
                     await self.recall([name])
                     room = await self._room(name)
                 self._share_out(name, room, asks)
@@ -138,10 +140,10 @@ class Borrowed:
         self._free[name] = left
         return True
 
-    async def borrow_and_take(self, name: str, amount: int) -> int:
+    async def borrow_and_take(self, name: str, amount: int, recall: bool = True) -> int:
         """For when `take` has failed. Returns 0, or how much is missing."""
         while True:
-            missing = await self._hub.lend(self._worker, self._what, name, amount)
+            missing = await self._hub.lend(self._worker, self._what, name, amount, recall)
             if self.take(name, amount):
                 return 0
             if missing:

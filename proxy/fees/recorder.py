@@ -5,7 +5,15 @@ from collections import defaultdict
 
 from tollhouse.proxy.core.errors import billing_backlog
 from tollhouse.proxy.core.hub import FeeRing
-from tollhouse.proxy.core.messages import Fee, FeeBatch, KeyEnding, Loanable, Records, Terms
+from tollhouse.proxy.core.messages import (
+    Content,
+    Fee,
+    FeeBatch,
+    KeyEnding,
+    Loanable,
+    Records,
+    Terms,
+)
 from tollhouse.proxy.fees.loans import Borrowed
 
 # A fee is handed in at once unless another just was. A sync for every call would cost more than
@@ -19,7 +27,7 @@ class FeeRecorder:
         self.credit = Borrowed(Loanable.CREDIT, worker, ring, most_loans)
         self._slots = Borrowed(Loanable.SLOTS, worker, ring, most_loans)
         self._borrowed = {Loanable.CREDIT: self.credit, Loanable.SLOTS: self._slots}
-        self._worker = worker
+        self.worker = worker
         self._ring = ring
         self._loop = asyncio.get_running_loop()
         self._writable = True
@@ -28,11 +36,15 @@ class FeeRecorder:
         self._scheduled: asyncio.Handle | None = None
         self._rest_until = 0.0
 
-    async def reserve(self, app: str) -> None:
-        """Takes a slot, which `record` uses or `release` gives back."""
-        if not self._writable:
-            raise billing_backlog()
-        if not self._slots.take(app, 1) and await self._slots.borrow_and_take(app, 1):
+    def take_slot(self, app: str) -> bool:
+        """Whether one was at hand. `record` uses it, or `release` gives it back."""
+        return self._writable and self._slots.take(app, 1)
+
+    async def reserve(self, app: str, recall: bool = True) -> None:
+        """Takes a slot, from the hub if need be and, with `recall`, from other workers."""
+        if self.take_slot(app):
+            return
+        if not self._writable or await self._slots.borrow_and_take(app, 1, recall):
             raise billing_backlog()
 
     def release(self, app: str, payer: str | None = None, held: int = 0) -> None:
@@ -55,8 +67,8 @@ class FeeRecorder:
         self._records.endings.append(ending)
         self._schedule()
 
-    def keep_receipt(self, name: bytes, receipt: bytes) -> None:
-        self._records.receipts.append((name, receipt))
+    def keep_receipt(self, receipt: Content) -> None:
+        self._records.receipts.append(receipt)
         self._schedule()
 
     def _schedule(self) -> None:
@@ -72,7 +84,7 @@ class FeeRecorder:
         records, self._records = self._records, Records()
         records.fees = [FeeBatch.of(fees) for fees in self._fees.values()]
         self._fees.clear()
-        self._ring.submit(self._worker, records)
+        self._ring.submit(self.worker, records)
 
     # Called by the hub.
 

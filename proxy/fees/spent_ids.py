@@ -5,8 +5,8 @@ comes from memory, and ids are stored many to a row, never later than their fees
 forgets an id has lost its fee too.
 """
 
-import time
 from collections import defaultdict
+from collections.abc import Callable
 from sqlite3 import Connection
 
 NAME_BYTES = 8  # of a hash. A collision, once in some 10^11 calls at full load, only refuses one.
@@ -19,7 +19,8 @@ Rows = list[tuple[int, bytes]]  # an expiry, and names end to end
 class SpentIds:
     """Names lie end to end in shards, at a tenth of the memory that a set would take."""
 
-    def __init__(self) -> None:
+    def __init__(self, now: Callable[[], float]) -> None:
+        self._now = now
         self._by_expiry: dict[int, defaultdict[int, bytearray]] = {}
         self._unstored: defaultdict[int, bytearray] = defaultdict(bytearray)
 
@@ -36,7 +37,7 @@ class SpentIds:
 
     def _expiring_at(self, until: int) -> defaultdict[int, bytearray]:
         if until not in self._by_expiry:
-            now = time.time()
+            now = self._now()
             self._by_expiry = {end: held for end, held in self._by_expiry.items() if end > now}
             self._by_expiry[until] = defaultdict(bytearray)
         return self._by_expiry[until]
@@ -48,7 +49,7 @@ class SpentIds:
 
     def restore(self, connection: Connection) -> None:
         query = "SELECT expires, names FROM spent_ids WHERE expires > ?"
-        for until, names in connection.execute(query, (time.time(),)):
+        for until, names in connection.execute(query, (self._now(),)):
             shards = self._expiring_at(until)
             for start in range(0, len(names), NAME_BYTES):
                 name = names[start : start + NAME_BYTES]

@@ -9,17 +9,20 @@ from pathlib import Path
 from sqlite3 import Connection
 
 from tollhouse.proxy.config.settings import Limits
-from tollhouse.proxy.core.errors import Refusal, awaiting_balances, billing_backlog, retry_after
+from tollhouse.proxy.core.call_ids import worker_mark
+from tollhouse.proxy.core.errors import awaiting_balances, billing_backlog
 from tollhouse.proxy.core.link import PeerGone
 from tollhouse.proxy.core.logs import log
-from tollhouse.proxy.core.messages import KeyEnding, KeyHolder, Loanable, Records, Terms
+from tollhouse.proxy.core.messages import Loanable, Records, Terms
+from tollhouse.proxy.core.shares.queue import Item
 from tollhouse.proxy.core.worker import Borrower
-from tollhouse.proxy.fees import balances, keys, ring, spent_ids
-from tollhouse.proxy.fees.database import Database, Result, StoreError, Work, write_state
+from tollhouse.proxy.fees import balances, ring, spent_ids
+from tollhouse.proxy.fees.database import Batched, Database, Result, StoreError, Work, write_state
+from tollhouse.proxy.fees.key_tables import KeyTables
 from tollhouse.proxy.fees.loans import Lender
 
 _RETRY_SECONDS = 0.5
-_EXPIRE_EVERY_SECONDS = 30
+_TIDY_EVERY_SECONDS = 30
 
 
 class FeeStore:
@@ -29,7 +32,8 @@ class FeeStore:
         self.terms = Terms()
         self.issuer = issuer
         self._database = Database(path)
-        self._claim_all = partial(keys.claim, limits=limits)
+        self.tables = KeyTables(self._database, limits)
+        self.spent_ids = spent_ids.SpentIds(self.tables.clock.now)
         self._spendable = partial(balances.spendable, issuer=issuer)
         self._capacity = capacity
         self._limits = limits
@@ -37,7 +41,6 @@ class FeeStore:
         self._unstored: Counter[str] = Counter()
         self._unstored_credit: Counter[str] = Counter()
         self._failed: list[Records] = []
-        self._ids = spent_ids.SpentIds()
         self._borrowers: dict[int, Borrower] = {}
         self.credit = Lender(Loanable.CREDIT, self._unspent_credit, self._borrowers)
         slots = Lender(Loanable.SLOTS, self._unused_slots, self._borrowers)
@@ -46,7 +49,9 @@ class FeeStore:
 
     async def open(self) -> None:
         self._stored = await self._database.read(ring.backlog)
-        await self._database.read(self._ids.restore)
+        key_seconds = self._limits.stored_answer_seconds
+        await self._database.read(partial(self.tables.clock.restore, key_seconds=key_seconds))
+        await self._database.read(self.spent_ids.restore)
         self._upkeep = asyncio.create_task(self._keep_up())
 
     async def close(self) -> int:
@@ -76,8 +81,10 @@ class FeeStore:
         for lender in self._lenders.values():
             lender.write_off(worker)
 
-    async def lend(self, worker: int, what: Loanable, name: str, need: int) -> int:
-        return await self._lenders[what].lend(worker, name, need)
+    async def lend(
+        self, worker: int, what: Loanable, name: str, need: int, recall: bool = True
+    ) -> int:
+        return await self._lenders[what].lend(worker, name, need, recall)
 
     def take_back(self, worker: int, what: Loanable, amounts: dict[str, int]) -> None:
         lender = self._lenders[what]
@@ -105,14 +112,15 @@ class FeeStore:
 
     # Writing.
 
-    async def collect(self) -> None:
-        """Has every worker hand in what it holds, so that the next read sees it."""
+    async def collect(self, call_id: str = "") -> None:
+        """Has every worker, or that call's, hand in what it holds, so the next read sees it."""
 
         async def ask(borrower: Borrower) -> None:
             with contextlib.suppress(PeerGone):
                 await borrower.hand_in()
 
-        await asyncio.gather(*map(ask, self._borrowers.values()))
+        asked = [each for n, each in self._borrowers.items() if call_id[:2] in ("", worker_mark(n))]
+        await asyncio.gather(*map(ask, asked))
 
     def submit(self, worker: int, records: Records) -> None:
         slots = records.slots()
@@ -120,21 +128,29 @@ class FeeStore:
         self.take_back(worker, Loanable.CREDIT, records.credit)
         self._unstored += slots
         self._unstored_credit.update(records.credit)
-        records.spent_ids = self._ids.take_unstored()
+        records.spent_ids = self.spent_ids.take_unstored()
         self._store([records])
 
     def _store_ids(self) -> None:
         """Those that no fee has followed."""
-        if ids := self._ids.take_unstored():
+        if ids := self.spent_ids.take_unstored():
             self._store([Records(spent_ids=ids)])
 
     def _store(self, handed_in: list[Records]) -> asyncio.Future[None]:
         def work(connection: Connection) -> None:
             for records in handed_in:
-                _write(connection, records, self._limits)
+                spent_ids.store(connection, records.spent_ids)
+                if records.endings or records.receipts:
+                    self.tables.end(connection, records.endings, records.receipts)
+                for batch in records.fees:
+                    ring.append(connection, batch)
 
         def done(written: asyncio.Future[None]) -> None:
             if error := written.exception():
+                for records in handed_in:  # these were delivered, and must not keep the fees out
+                    records.receipts.clear()
+                    for ending in records.endings:
+                        ending.answer = None
                 self._failed += handed_in
                 self._set_writable(False, error)
                 return
@@ -181,18 +197,33 @@ class FeeStore:
 
     async def _keep_up(self) -> None:
         loop = asyncio.get_running_loop()
-        next_expiry = 0.0
+        next_tidying = 0.0
         while True:
             self._store_ids()
             with contextlib.suppress(StoreError):
                 if not self.writable:
-                    await self._retry()
-                elif loop.time() >= next_expiry:
-                    wait = min(_EXPIRE_EVERY_SECONDS, self._limits.stored_answer_seconds)
-                    next_expiry = loop.time() + wait
-                    while await self._database.write(keys.expire_some):
-                        pass
+                    await self._heal()
+                elif loop.time() >= next_tidying:
+                    wait = min(_TIDY_EVERY_SECONDS, self._limits.stored_answer_seconds)
+                    next_tidying = loop.time() + wait
+                    await self._database.maintain(self._database.disk.keep_reserve)
+                    await self._tidy()
             await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _heal(self) -> None:
+        await self._database.maintain(self._database.disk.keep_reserve)
+        if await self._database.read(self.tables.can_free_room):
+            with contextlib.suppress(StoreError):
+                await self._database.maintain(self._database.disk.spend_reserve)
+                await self._tidy()
+        await self._retry()
+
+    async def _tidy(self) -> None:
+        while await self._database.write(self.tables.tidy_some):
+            pass
+
+    async def write_together(self, work: Batched[Item, Result], item: Item) -> Result:
+        return await self._or_refuse(self._database.write_together(work, item))
 
     async def write(self, work: Work[Result]) -> Result:
         return await self._or_refuse(self._database.write(work))
@@ -207,58 +238,12 @@ class FeeStore:
             self._set_writable(False, error)
             raise billing_backlog() from None
 
-    # What workers and the management API ask for.
-
-    async def claim_key(self, key: bytes, claimant: KeyHolder) -> KeyHolder | None:
-        holder = await self._or_refuse(self._claim(key, claimant))
-        if isinstance(holder, KeyHolder) and holder.answer is None:
-            await self.collect()  # it may have ended a moment ago
-            holder = await self._or_refuse(self._claim(key, claimant))
-        if isinstance(holder, keys.TooManyKeys):
-            message = "too many idempotency keys are stored: retry later, or without a key"
-            raise Refusal(503, "too_many_keys", message, retry_after(30))
-        return holder
-
-    def _claim(
-        self, key: bytes, claimant: KeyHolder
-    ) -> asyncio.Future[KeyHolder | keys.TooManyKeys | None]:
-        return self._database.write_together(self._claim_all, (key, claimant))
-
-    async def find_key(self, key: bytes) -> KeyHolder | None:
-        holder = await self.read(partial(keys.find, key=key))
-        if holder and holder.answer is None:
-            await self.collect()
-            return await self.read(partial(keys.find, key=key))
-        return holder
-
-    async def keep_owed(self, ending: KeyEnding) -> bool:
-        try:
-            return await self.write(partial(keys.keep_owed, ending=ending, limits=self._limits))
-        except Refusal:
-            return False
-
-    async def fetch_kept(self, name: bytes) -> bytes | None:
-        await self.collect()
-        return await self.read(lambda connection: keys.fetch(connection, name))
-
-    async def first_use(self, name: bytes, expires: float) -> bool:
-        return await self.write(lambda connection: keys.first_use(connection, name, expires))
-
-    async def spend_id(self, name: bytes, expires: float) -> bool:
-        return self._ids.spend(name, expires)
-
     async def pull(self, ack: ring.Ack | None, after: int, limit: int) -> bytes:
         await self.collect()
         if ack and (last := await self.read(lambda c: ring.acknowledged_up_to(c, ack))):
+            if not self.writable:
+                await self._or_refuse(self._database.maintain(self._database.disk.spend_reserve))
             drop = partial(ring.drop_some, epoch=ack.epoch, last=last)
             while await self._or_refuse(asyncio.shield(self._change_ring(drop))):
                 pass
         return await self.read(lambda connection: ring.page(connection, after, limit))
-
-
-def _write(connection: Connection, records: Records, limits: Limits) -> None:
-    spent_ids.store(connection, records.spent_ids)
-    keys.end(connection, records.endings, limits)
-    keys.keep(connection, records.receipts, limits)
-    for batch in records.fees:
-        ring.append(connection, batch)

@@ -1,8 +1,11 @@
 """Forwards a management request to the hub, as to any backend."""
 
+import asyncio
+import contextlib
+
 from msgspec.structs import replace
 
-from tollhouse.proxy.auth.operators import identify_operator, may_write
+from tollhouse.proxy.auth.operators import identify_operator, is_operator, may_write
 from tollhouse.proxy.auth.tokens import Tokens
 from tollhouse.proxy.call.relay import relay
 from tollhouse.proxy.config.settings import Limits
@@ -13,6 +16,7 @@ from tollhouse.proxy.core.exchange import Backend, Reply, Request, send_json
 from tollhouse.proxy.core.hub import ROUTE_HEADER
 
 _OF_THE_HOP = (b"connection", b"date", b"server", b"transfer-encoding")
+_STRANGERS_AT_ONCE = 2  # every keyed call waits for the hub, so its time is kept for operators
 
 
 class Management:
@@ -22,6 +26,7 @@ class Management:
         # An unload waits for calls and for the engine, each under a limit of its own.
         self._limits = replace(limits, first_byte_seconds=NEVER, stall_seconds=NEVER)
         self._backend: Backend | None = None
+        self._strangers = asyncio.Semaphore(_STRANGERS_AT_ONCE)
 
     async def serve(self, request: Request, reply: Reply) -> None:
         record = request.context.record
@@ -29,14 +34,19 @@ class Management:
             record.route = "GET /healthz"
             await send_json(reply, {"status": "ok"})
             return
+        authorization = request.fields.get(b"authorization")
+        claims, _ = await identify_operator(authorization, self._tokens)
+        request.peer.count_as(claims.subject if claims else None)
+        if not may_write(claims):  # only those who may get to make the hub hold a body
+            request.body, request.websocket = b"", False
         lines = b"Host: hub\r\n"
-        if authorization := request.fields.get(b"authorization"):
+        if authorization:
             lines += b"Authorization: %b\r\n" % authorization
-        if request.body and not may_write(
-            (await identify_operator(authorization, self._tokens))[0]
-        ):
-            request.body, request.websocket = b"", False  # only they get to make the hub hold one
+        async with contextlib.nullcontext() if is_operator(claims) else self._strangers:
+            await self._forward(request, lines, reply)
 
+    async def _forward(self, request: Request, lines: bytes, reply: Reply) -> None:
+        record = request.context.record
         self._backend = self._backend or await self._target.open(self._limits)
         try:
             answer = await self._backend.send(request, lines)

@@ -13,6 +13,7 @@ from tollhouse.proxy.core.errors import Refusal, method_not_allowed
 from tollhouse.proxy.core.exchange import Reply, Request, refuse
 from tollhouse.proxy.core.hub import Services
 from tollhouse.proxy.core.metrics import Tally
+from tollhouse.proxy.core.shares.heavy_work import HeavyWork
 from tollhouse.proxy.evidence import attest
 from tollhouse.proxy.front.management import Management
 from tollhouse.proxy.front.site import Site
@@ -47,7 +48,8 @@ class Front:
         self._calls = calls
         self._tokens = tokens
         self._tally = tally
-        self._sealed = SealedDoor(services, tokens, config.limits)
+        self._heavy = HeavyWork()
+        self._sealed = SealedDoor(services, tokens, self._heavy, config.limits)
         self._management = Management(services.management, tokens, config.limits)
 
     async def handle(self, request: Request, reply: Reply) -> None:
@@ -124,7 +126,9 @@ class Front:
     def _mcp_of(self, site: Site) -> McpServer:
         if site.mcp is None:
             store = self._services.keys
-            site.mcp = McpServer(site.app, self._config, self._calls, self._tokens, store)
+            site.mcp = McpServer(
+                site.app, self._config, self._calls, self._tokens, store, self._heavy
+            )
         return site.mcp
 
     async def _serve_reserved(self, site: Site, key: str, request: Request, reply: Reply) -> None:

@@ -14,8 +14,11 @@ from tollhouse.proxy.core.deadlines import NEVER
 from tollhouse.proxy.core.errors import CallerGone, Refusal, internal_error
 from tollhouse.proxy.core.exchange import Context, Handler, Request, refuse
 from tollhouse.proxy.core.logs import RequestRecord, log_bug
-from tollhouse.proxy.http.parser import Incoming
+from tollhouse.proxy.core.shares.holdings import Standing
+from tollhouse.proxy.core.shares.usage import Owner, client_of
+from tollhouse.proxy.http.parser import Incoming, RequestParser
 from tollhouse.proxy.http.reply import HttpReply
+from tollhouse.proxy.http.shares import ConnectionShares
 from tollhouse.proxy.http.stream import CallerStream, Upload
 from tollhouse.proxy.http.turns import WriteTurns
 from tollhouse.wire.sizes import KIB
@@ -25,6 +28,9 @@ from tollhouse.wire.sizes import KIB
 # before the body ends.
 _GATHERED_BYTES = 64 * KIB
 _GATHER_SECONDS = 0.05
+_IDLE_AFTER_SECONDS = 2  # a connection that is about to be used is not idle
+# Before a request has begun, and before one has reached the gate.
+_NEW, _UNCHECKED = object(), object()
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,10 +40,13 @@ class HttpServer:
     handle: Handler
     observe: Callable[[RequestRecord], None]
     limits: Limits
+    shares: ConnectionShares
     turns: WriteTurns = field(default_factory=WriteTurns)
 
 
 class Connection(CallerStream):
+    """It is the Peer of each request on it, and the Holder of its shares."""
+
     def __init__(
         self,
         server: HttpServer,
@@ -46,21 +55,30 @@ class Connection(CallerStream):
         tls: SSL.Connection,
         on_closed: Callable[["Connection"], None],
     ) -> None:
-        super().__init__(sock, address, tls, server.limits)
+        super().__init__(sock, tls, RequestParser(self, server.limits), server.limits)
+        self.address = address
+        self.client = client_of(address)
+        self.attestation = "none"
         self.task: asyncio.Task[None] | None = None
         self._server = server
         self._on_closed = on_closed
-        self._call: Context | None = None  # the one being served
+        self._reply: HttpReply | None = None  # to the request being served
+        self._app: str | None = None  # that its hello named; "" for the management API
+        self._counted_as: object = _NEW
+        self._holds_memory = False
+        self._shed_for: Refusal | None = None
+        self._idle_since = self.loop.time()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
+        self._idle_since = self.loop.time()
         self.task = self.loop.create_task(self._serve())
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         if self.task and not self.task.done():
             self.task.add_done_callback(self._forget)
-            if not (self._call and self._call.outlives_caller):
+            if not (self._reply and self._reply.incoming.context.outlives_caller):
                 self.task.cancel()
         else:
             self._forget()
@@ -70,7 +88,61 @@ class Connection(CallerStream):
         self.task = None
         self.parser.requests.clear()
         self.parser.unparsed = memoryview(b"")
+        self._server.shares.handshakes.release(self)
+        self._server.shares.connections.release(self)
         self._on_closed(self)
+
+    # Shares.
+
+    def admit(self, app: str) -> bool:
+        """Whether there is room for a connection to that app. Its hello may be sent twice."""
+        shares = self._server.shares
+        if shares.handshakes.release(self):
+            try:
+                # Apart from the address's other connections, since it may turn out to be a payer's.
+                shares.connections.take(self, (app, (_NEW, self.client)), 1)
+            except Refusal:
+                return False
+            self._app = app
+        return self._app is not None
+
+    def count_as(self, payer: str | None) -> None:
+        if payer != self._counted_as:
+            try:
+                self._server.shares.connections.refuse_if_greatest(self._move_to(payer))
+            except Refusal:
+                self.closing = True
+                raise
+
+    def _move_to(self, payer: str | None) -> Owner:
+        owner = self._app or "", payer or (self.client,)
+        self._counted_as = payer
+        self._server.shares.connections.move(self, owner)
+        return owner
+
+    def hold_memory(self, owner: Owner, size: int) -> None:
+        self._holds_memory = True
+        self._server.shares.memory.take(self, owner, size)
+
+    def standing(self) -> Standing:
+        if reply := self._reply:
+            return Standing.PAID if reply.begun and reply.incoming.context.price else Standing.BUSY
+        if self.transport.blocked_since is None and (
+            self._app is None or self.loop.time() - self._idle_since > _IDLE_AFTER_SECONDS
+        ):
+            return Standing.IDLE
+        return Standing.BUSY
+
+    def shed(self, refusal: Refusal) -> None:
+        reply = self._reply
+        if reply and not reply.begun and not self.transport.is_closing():
+            self._shed_for = refusal
+        else:
+            self.cut()
+        if self.task:
+            self.task.cancel()
+
+    # Serving.
 
     async def _serve(self) -> None:
         parser, transport, limits = self.parser, self.transport, self.limits
@@ -81,7 +153,8 @@ class Connection(CallerStream):
                 said_all = await self._serve_one(parser.requests.popleft())
                 self.busy = False
                 wait = limits.head_seconds if parser.head_bytes else limits.idle_seconds
-                self.read_deadline = self.loop.time() + wait
+                self._idle_since = now = self.loop.time()
+                self.read_deadline = now + wait
             else:
                 await self.arrival()
         self.read_deadline = self.loop.time() + limits.head_seconds
@@ -93,10 +166,12 @@ class Connection(CallerStream):
     async def _serve_one(self, incoming: Incoming) -> bool:
         """Returns whether the caller has promised to send nothing more."""
         began = perf_counter()
-        context = self._call = incoming.context
-        server = self._server
-        request, reply = incoming.request, HttpReply(self, incoming, server.turns)
+        context, request, server = incoming.context, incoming.request, self._server
+        reply = self._reply = HttpReply(self, incoming, server.turns)
         server.turns.calls += 1
+        if self._counted_as is _NEW:
+            self._move_to(None)
+            self._counted_as = _UNCHECKED
         try:
             if request and not incoming.complete:
                 await self._await_body(incoming, request, reply)
@@ -108,26 +183,36 @@ class Connection(CallerStream):
             await server.handle(request, reply)
         except CallerGone:
             self.transport.abort()
-        except Exception as error:
-            self.closing = True
-            if not isinstance(error, Refusal):
-                log_bug(error)
-            with contextlib.suppress(CallerGone):
-                await refuse(
-                    context, reply, error if isinstance(error, Refusal) else internal_error()
-                )
+        except (Exception, asyncio.CancelledError) as error:
+            await self._end_with(error, context, reply)
         finally:
             server.turns.calls -= 1
-            self._call = None
+            self._reply = None
+            if self._holds_memory:
+                self._holds_memory = False
+                server.shares.memory.release(self)
             context.record.ms = int((perf_counter() - began) * 1e6) / 1e3
             server.observe(context.record)
+            if request and reply.upload:  # a streamed body and its request are a cycle
+                request.body = b""
 
         if not incoming.complete and not self.closing:
             await self._discard(incoming)
         if incoming.last:
             self.closing = True
-        incoming.request = incoming.error = None  # an upload and its request are a cycle
         return incoming.said_all and incoming.complete
+
+    async def _end_with(self, error: BaseException, context: Context, reply: HttpReply) -> None:
+        self.closing = True
+        if isinstance(error, asyncio.CancelledError):
+            if self._shed_for is None:
+                raise error
+            error = self._shed_for
+        if not isinstance(error, Refusal):
+            log_bug(error)
+            error = internal_error()
+        with contextlib.suppress(CallerGone):
+            await refuse(context, reply, error.with_traceback(None))
 
     async def _await_body(self, incoming: Incoming, request: Request, reply: HttpReply) -> None:
         """Leaves the body complete, or else makes it a stream."""

@@ -1,11 +1,16 @@
-"""Accepts connections from the socket that all workers share, up to this worker's limit."""
+"""Accepts connections from the socket that all workers share, within this worker's shares."""
 
 import asyncio
 import ipaddress
 import socket
+import weakref
 from functools import lru_cache
 
+from OpenSSL import SSL
+
 from tollhouse.proxy.core.deadlines import Deadlines
+from tollhouse.proxy.core.errors import Refusal
+from tollhouse.proxy.core.leaf import Leaf
 from tollhouse.proxy.core.metrics import Tally
 from tollhouse.proxy.evidence.leaves import Leaves
 from tollhouse.proxy.http.connection import Connection, HttpServer
@@ -33,6 +38,7 @@ class Listener:
         self._socket = sock
         self._server = server
         self._leaves = leaves
+        leaves.admits = self._admits
         self._tally = tally
         self._app_subnet = app_subnet
         self._loop = asyncio.get_running_loop()
@@ -68,8 +74,8 @@ class Listener:
             self._loop.call_later(_PAUSE_SECONDS, self.start)
             return False
         address = address.removeprefix("::ffff:") if "." in address else address.partition("%")[0]
-        if reason := self._reason_to_refuse(address):
-            self._tally.connections_refused[reason] += 1
+        if _is_within(address, self._app_subnet):
+            self._tally.connections_refused["app_network"] += 1
             sock.close()
             return True
         sock.setblocking(False)
@@ -77,12 +83,19 @@ class Listener:
         connection = Connection(self._server, sock, address, tls, self._closed)
         self.connections.add(connection)
         self._deadlines.watch(connection)
+        tls.set_app_data(weakref.ref(connection))
+        try:
+            self._server.shares.handshakes.take(connection, ("", connection.client), 1)
+        except Refusal:
+            self._tally.connections_refused["limit"] += 1
+            connection.cut()
         return True
 
-    def _reason_to_refuse(self, address: str) -> str | None:
-        if len(self.connections) >= self._server.limits.connections:
-            return "limit"
-        return "app_network" if _is_within(address, self._app_subnet) else None
+    def _admits(self, tls: SSL.Connection, leaf: Leaf) -> bool:
+        connection: Connection = tls.get_app_data()()
+        if not (admitted := connection.admit(leaf.workload.name if leaf.workload else "")):
+            self._tally.connections_refused["limit"] += 1
+        return admitted
 
     def _closed(self, connection: Connection) -> None:
         self.connections.discard(connection)

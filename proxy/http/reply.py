@@ -27,16 +27,17 @@ class HttpReply(msgspec.Struct, eq=False):
     """Writes the headers given, plus only those that frame the response."""
 
     _stream: CallerStream
-    _incoming: Incoming
+    incoming: Incoming
     _turns: WriteTurns
     _chunked: bool = False
+    begun: bool = False  # whether its head may have left
     started: bool = False
     upload: Upload | None = None
 
     async def send(
         self, status: int, headers: Headers, body: bytes, more: bool = False, reason: bytes = b""
     ) -> None:
-        stream, incoming = self._stream, self._incoming
+        stream, incoming = self._stream, self.incoming
         record = incoming.context.record
         lines = _status_line(status, reason) + render(headers)
         if status == 101:
@@ -63,7 +64,7 @@ class HttpReply(msgspec.Struct, eq=False):
         if self._chunked or len(body) > RECORD_BYTES:
             body, rest = b"", body
         transport, data = stream.transport, b"".join((lines, b"\r\n", body))
-        turns = self._turns
+        turns, self.begun = self._turns, True
         if not (
             await turns.write(transport, data) if turns.calls > 1 else write_now(transport, data)
         ):
@@ -74,7 +75,7 @@ class HttpReply(msgspec.Struct, eq=False):
             await self.write(rest, more)
 
     def _decide_on_unread_body(self, upload: Upload) -> None:
-        if not self._incoming.complete:
+        if not self.incoming.complete:
             small = upload.length is not None and upload.length <= _WORTH_DISCARDING_BYTES
             if upload.awaits_continue or not small:
                 self._stream.closing = True

@@ -14,15 +14,11 @@ from tollhouse.wire.tls import TlsTransport
 
 
 class CallerStream(asyncio.Protocol):
-    """It is the Peer of each request on it."""
-
     leaf: Leaf
 
     def __init__(
-        self, sock: socket.socket, address: str, tls: SSL.Connection, limits: Limits
+        self, sock: socket.socket, tls: SSL.Connection, parser: RequestParser, limits: Limits
     ) -> None:
-        self.address = address
-        self.attestation = "none"
         self.gone = False
         self.limits = limits
         self.loop = asyncio.get_running_loop()
@@ -30,7 +26,7 @@ class CallerStream(asyncio.Protocol):
         self.closing = False  # no request is served after the current one
         self.ends_with_close = False  # if so, only a reset shows that the body was cut short
         self.read_deadline = self.loop.time() + limits.handshake_seconds
-        self.parser = RequestParser(self, limits)
+        self.parser = parser
         self.transport = TlsTransport(sock, tls, self)
         self._cut = False
         self._arrived: asyncio.Future[None] | None = None

@@ -6,7 +6,13 @@ from typing import Literal
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from tollhouse.proxy.auth.operators import BILLING, MANAGER, MONITORING, identify_operator
+from tollhouse.proxy.auth.operators import (
+    BILLING,
+    MANAGER,
+    MONITORING,
+    identify_operator,
+    is_operator,
+)
 from tollhouse.proxy.auth.tokens import Tokens
 from tollhouse.proxy.config.settings import Limits
 from tollhouse.proxy.core.caller import Claims
@@ -58,7 +64,7 @@ def requiring(level: Level, handler: OperatorHandler, area: str = "") -> Handler
 
     async def admit(request: web.Request) -> web.Response:
         claims, why_not = await operator_of(request)
-        if claims is None or not claims.roles & _ADMITTED["fees"]:
+        if claims is None or not is_operator(claims):
             raise Refusal(401, "unauthorized", why_not, [(b"WWW-Authenticate", b"Bearer")])
         if not claims.roles & _ADMITTED[level]:
             if level == "monitor":

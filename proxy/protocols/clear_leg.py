@@ -8,7 +8,7 @@ from tollhouse.proxy.core.errors import Refusal, retry_after
 from tollhouse.proxy.core.exchange import Handler, Reply, ReplyFilter, Request, refuse
 from tollhouse.proxy.core.hub import RateLimiter
 from tollhouse.proxy.core.metrics import Tally
-from tollhouse.proxy.evidence.attest import client_of
+from tollhouse.proxy.core.shares.usage import client_of
 from tollhouse.proxy.protocols.cors import ALLOW_ORIGIN, preflight_headers, preflight_method
 from tollhouse.wire.headers import Headers, list_items
 
@@ -89,8 +89,8 @@ async def serve_clear(
 
 def _client(request: Request) -> str:
     """The gateway appends the address that it saw. Entries before that are the client's own."""
-    last = list_items(request.fields.get(b"x-forwarded-for", b""))[-1].decode("latin-1")
+    last = request.fields.get(b"x-forwarded-for", b"").rpartition(b",")[2].strip().decode("latin-1")
     try:
         return client_of(str(ipaddress.ip_address(last)))
     except ValueError:
-        return client_of(request.peer.address)
+        return request.peer.client

@@ -13,7 +13,7 @@ from tollhouse.manifest.routes import route_key
 from tollhouse.manifest.wit.rules import SCHEMA, rpc_path
 from tollhouse.proxy.core.errors import Refusal, method_not_allowed
 from tollhouse.proxy.core.exchange import Reply, Request
-from tollhouse.proxy.core.memory_budget import MemoryBudget, Share
+from tollhouse.proxy.core.memory_budget import read_counted
 from tollhouse.wire.headers import JSON, NO_STORE
 from tollhouse.wire.sizes import KIB
 
@@ -32,7 +32,6 @@ _ENVELOPE = msgspec.json.Decoder(_Envelope)
 
 class Rpc:
     def __init__(self, app: str, schema: bytes, body_limit: int) -> None:
-        self._uploads = MemoryBudget()  # a body is read before its caller is known
         self._schema_key = route_key(rpc_path(app, SCHEMA))
         self._schema = schema
         self._body_limit = body_limit
@@ -47,10 +46,9 @@ class Rpc:
                     raise method_not_allowed("GET", "HEAD")
                 await reply.send(200, [JSON, NO_STORE], self._schema)
                 return
-            with Share(self._uploads) as upload:
-                if request.method == "POST" and not request.websocket:
-                    _take_credentials(request, await upload.read(request, self._body_limit))
-                await gate()
+            if request.method == "POST" and not request.websocket:
+                _take_credentials(request, await read_counted(request, self._body_limit))
+            await gate()
         except Refusal as refusal:
             details = {**refusal.details, "status": "error", "message": refusal.message}
             raise Refusal(

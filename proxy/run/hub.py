@@ -18,6 +18,7 @@ from tollhouse.proxy.core.hub import Services
 from tollhouse.proxy.core.tasks import Tasks, cancel, finish
 from tollhouse.proxy.evidence.identity import Identity
 from tollhouse.proxy.evidence.quotes import Quotes
+from tollhouse.proxy.fees.key_store import StoredKeys
 from tollhouse.proxy.fees.prepayment import Prepayment
 from tollhouse.proxy.fees.store import FeeStore
 from tollhouse.proxy.launcher.launcher import Launcher
@@ -44,7 +45,7 @@ class Hub:
         self.services = Services(
             self,
             store,
-            store,
+            StoredKeys(store),
             self._quotes,
             TokenBuckets(),
             SessionTable(limits),

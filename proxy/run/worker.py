@@ -13,6 +13,7 @@ from tollhouse.proxy.core.hub import Services
 from tollhouse.proxy.core.messages import BlockedPayers, Jwks, Snapshot
 from tollhouse.proxy.core.metrics import Tally
 from tollhouse.proxy.core.observer import Observer
+from tollhouse.proxy.core.shares.alerts import report_shares
 from tollhouse.proxy.core.tasks import Tasks
 from tollhouse.proxy.evidence.leaves import Leaves
 from tollhouse.proxy.fees.recorder import FeeRecorder
@@ -20,6 +21,7 @@ from tollhouse.proxy.front.router import Front
 from tollhouse.proxy.front.site import Site
 from tollhouse.proxy.http.connection import HttpServer
 from tollhouse.proxy.http.listener import Listener
+from tollhouse.proxy.http.shares import ConnectionShares
 
 
 class Worker:
@@ -43,7 +45,12 @@ class Worker:
         self._current: set[str] = set()
         self._retiring = Tasks()
         self._installing = asyncio.Lock()
-        server = HttpServer(self._front.handle, self._observer.observe, config.limits)
+        server = HttpServer(
+            self._front.handle,
+            self._observer.observe,
+            config.limits,
+            ConnectionShares(config.limits),
+        )
         app_subnet = ipaddress.IPv4Network(config.containers.subnet)
         self._listener = Listener(sock, server, self._leaves, self._tally, app_subnet)
 
@@ -95,6 +102,7 @@ class Worker:
 
     async def take_tally(self) -> tuple[Tally, int]:
         self._observer.flush()
+        report_shares(self._tally)
         return self._tally.move_to(Tally()), len(self._listener.connections)
 
     async def start(self) -> None:

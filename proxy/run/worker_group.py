@@ -12,6 +12,7 @@ from tollhouse.proxy.core.link import PeerGone
 from tollhouse.proxy.core.logs import log_bug
 from tollhouse.proxy.core.messages import BlockedPayers, Jwks, Snapshot
 from tollhouse.proxy.core.metrics import Tally
+from tollhouse.proxy.core.shares.alerts import report_shares
 from tollhouse.proxy.core.tasks import finish
 from tollhouse.proxy.core.worker import WorkerControl
 from tollhouse.proxy.evidence.identity import Identity
@@ -99,7 +100,7 @@ class WorkerGroup:
     async def keep_leaves_fresh(self) -> None:
         overdue = False
         while True:
-            await asyncio.sleep(min(60, self._config.tls.leaf_seconds / 40))
+            await asyncio.sleep(min(1, self._config.tls.leaf_seconds / 40))
             if overdue := overdue or self._issuer.renewal_due():
                 with contextlib.suppress(LoadError):
                     await self.reissue_leaves()
@@ -119,6 +120,7 @@ class WorkerGroup:
             self.blocked = blocked
 
     async def count(self) -> tuple[Tally, list[int]]:
+        report_shares(self._tally)
         return self._tally, await self.each(self.gather_tally)
 
     async def gather_tally(self, worker: WorkerControl) -> int:

@@ -17,6 +17,7 @@ from tests.support.issuer import RunningIssuer
 from tests.support.manager import MANIFEST, encode_request, eventually, read_response, tool
 from tests.support.platform import Platform
 from tollhouse.ledger import Ledger, StorageError, spendable
+from tollhouse.proxy.fees.schema import MIGRATIONS
 
 PRICE = 5000
 BALANCES = "/api/v1/balances"
@@ -393,10 +394,11 @@ def test_an_upgraded_manager_keeps_its_fees_and_loses_its_old_blocks(settled):
     manager.admin("PUT", "/api/v1/blocked-payers", {"version": 7, "payers": ["payer"]})
     fees = manager.feed()
     manager.stop()
-    with closing(sqlite3.connect(manager.state_dir / "fees.db")) as store:
-        for table in ("balances", "owners", "queued", "acknowledged"):
-            store.execute(f"DROP TABLE {table}")
-        store.execute("PRAGMA user_version = 1")
+    (manager.state_dir / "fees.db").rename(later := manager.folder / "later.db")
+    with closing(sqlite3.connect(manager.state_dir / "fees.db", isolation_level=None)) as store:
+        store.executescript(f"{MIGRATIONS[0]} PRAGMA user_version = 1; ATTACH '{later}' AS later")
+        for table in ("state", "fees", "backlog"):
+            store.execute(f"REPLACE INTO {table} SELECT * FROM later.{table}")
     assert (manager.start().feed(), call(manager).code) == (fees, "payer_refused")
     platform.fund(payer=2 * PRICE)
     assert calls_until_refused(manager) == 1

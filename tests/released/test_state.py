@@ -4,6 +4,7 @@ import pytest
 from cryptography import x509
 
 from tests.released.release import SAID, STORED, upgrade, without_additions
+from tests.support.manager import eventually
 
 FEES = {fee["seq"]: fee for fee in SAID["feed"]["api_fees"]}
 
@@ -48,12 +49,8 @@ def test_keys_are_neither_run_nor_charged_again(upgraded):
 
 
 def test_an_undelivered_answer_is_still_not_evicted(deploy):
-    manager = upgrade(deploy, limits={"stored_bytes": 200_000})
-    manager.app.script = lambda seen: seen.answer(body=bytes(20_000))
-    for number in range(20):
-        assert repeat(manager, f"filler {number}").status == 200
-    manager.fees()  # a pull sees every call answered before it
-    assert repeat(manager, "delivered").code == "idempotency_conflict"
+    manager = upgrade(deploy, limits={"stored_bytes": 1})
+    eventually(lambda: repeat(manager, "delivered").code == "idempotency_conflict")
     assert repeat(manager, "undelivered").body == b"undelivered"
 
 

@@ -205,8 +205,8 @@ class Manager:
             "X-Billing-Approved": f"{credits} credits",
         }
 
-    def connect(self, host="localhost"):
-        sock = socket.create_connection(("127.0.0.1", self.port), timeout=60)
+    def connect(self, host="localhost", source="127.0.0.1"):
+        sock = socket.create_connection(("127.0.0.1", self.port), 60, (source, 0))
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return self.tls.wrap_socket(sock, server_hostname=host)
 

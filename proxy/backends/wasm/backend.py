@@ -17,7 +17,7 @@ from tollhouse.wire.headers import JSON, NO_STORE, Headers
 class WasmTarget:
     app: str
     guest: Guest
-    concurrency: int
+    concurrency: int | None  # None: as the limits say
     schema: bytes
 
     def body_limit(self, limits: Limits) -> int:
@@ -31,7 +31,7 @@ class WasmBackend:
     def __init__(self, target: WasmTarget, limits: Limits) -> None:
         self._target = target
         self._body_limit = target.body_limit(limits)
-        self._pool = Pool(target.app, target.guest, target.concurrency)
+        self._pool = Pool(target.app, target.guest, target.concurrency or limits.wasm_concurrency)
         # Only a tool's very endpoint runs its function, so it is the tool that the gate judged.
         self._numbers = {
             rpc_path(target.app, function["name"]): number
@@ -46,7 +46,7 @@ class WasmBackend:
         if request.method != "POST":
             return _answer(405, failure("method_not_allowed", "use POST"), [(b"Allow", b"POST")])
         body = await request.read(self._body_limit)
-        status, answer = await self._pool.call(number, body)
+        status, answer = await self._pool.call(number, body, request.owner)
         return _answer(status, stating_cost(request.context.price, status, answer))
 
     def close(self) -> None:

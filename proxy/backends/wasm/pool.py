@@ -1,16 +1,16 @@
 """One app's runner processes in one worker, and the calls that wait for them."""
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import Sequence
 
 from tollhouse.proxy.backends.wasm.process import Call, Outcome, Process
 from tollhouse.proxy.core.errors import AppFault
+from tollhouse.proxy.core.shares.queue import FairQueue
+from tollhouse.proxy.core.shares.usage import Owner
 from tollhouse.sandbox.messages import Guest, failure
-from tollhouse.wire.sizes import KIB, MIB
+from tollhouse.wire.sizes import KIB
 
 MAX_WAITING_CALLS = 256
-MAX_WAITING_BYTES = 64 * MIB
 SPARE_SECONDS = 60  # how long a runner other than the last is kept without work
 BATCH_CALLS = 16
 BATCH_BYTES = 32 * KIB
@@ -28,22 +28,20 @@ class Pool:
         self._size = size
         self._loop = asyncio.get_running_loop()
         self._idle: list[Process] = []
-        self._waiting: OrderedDict[Call, None] = OrderedDict()
-        self._waiting_bytes = 0
+        self._waiting = FairQueue[Call]("wasm_calls")
         self._closed = False
         self._trimmer = self._loop.call_later(SPARE_SECONDS, self._trim)
 
-    async def call(self, function: int, body: bytes) -> Outcome:
+    async def call(self, function: int, body: bytes, owner: Owner = ("", "")) -> Outcome:
         """Raises AppFault. If cancelled, a call that has begun runs on and is thrown away."""
-        if len(self._waiting) >= MAX_WAITING_CALLS or self._waiting_bytes >= MAX_WAITING_BYTES:
-            return _BUSY
-        call = Call(function, body, self._loop.create_future())
-        self._enqueue(call)
+        call = Call(function, body, self._loop.create_future(), owner)
+        if lost := self._waiting.add(owner, call, MAX_WAITING_CALLS):
+            lost.settle(_BUSY)
         self._dispatch()
         try:
             return await call.outcome
         finally:
-            self._dequeue(call)
+            self._waiting.remove(owner, call)
 
     def close(self) -> None:
         self._closed = True
@@ -60,8 +58,7 @@ class Pool:
     def take_back(self, calls: Sequence[Call]) -> None:
         for call in reversed(calls):
             if not call.outcome.done():
-                self._enqueue(call)
-                self._waiting.move_to_end(call, last=False)
+                self._waiting.put_back(call.owner, call)
         self._dispatch()
 
     def lose(self, process: Process, why: str) -> None:
@@ -88,28 +85,16 @@ class Pool:
         most = min(BATCH_CALLS, len(self._waiting) // self._size)
         batch: list[Call] = []
         size = 0
-        for call in self._waiting:
-            size += len(call.body)
+        while self._waiting:
+            size += len(self._waiting.peek().body)
             if batch and (len(batch) >= most or size > BATCH_BYTES):
                 break
-            batch.append(call)
-        for call in batch:
-            self._dequeue(call)
+            batch.append(self._waiting.pop())
         return batch
 
-    def _enqueue(self, call: Call) -> None:
-        self._waiting[call] = None
-        self._waiting_bytes += len(call.body)
-
-    def _dequeue(self, call: Call) -> None:
-        if call in self._waiting:
-            del self._waiting[call]
-            self._waiting_bytes -= len(call.body)
-
     def _fail_waiting(self, why: str) -> None:
-        for call in list(self._waiting):
-            self._dequeue(call)
-            call.settle(AppFault(why, reached=False))
+        while self._waiting:
+            self._waiting.pop().settle(AppFault(why, reached=False))
 
     def _trim(self) -> None:
         while len(self._idle) > 1 and self._idle[0].idle_since < self._loop.time() - SPARE_SECONDS:

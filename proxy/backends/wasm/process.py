@@ -20,6 +20,7 @@ import msgspec
 
 from tollhouse.proxy.core.errors import AppFault
 from tollhouse.proxy.core.logs import log
+from tollhouse.proxy.core.shares import usage
 from tollhouse.sandbox.messages import ANSWER, CALL, NOT_BEGUN, Guest, child_command
 
 Outcome = tuple[int, bytes]  # an HTTP status and body
@@ -36,6 +37,7 @@ class Call:
     function: int
     body: bytes
     outcome: asyncio.Future[Outcome]
+    owner: usage.Owner
 
     def settle(self, outcome: Outcome | AppFault) -> None:
         if self.outcome.done():  # its caller has left

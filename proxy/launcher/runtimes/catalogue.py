@@ -25,8 +25,9 @@ class Runtimes:
     async def open(self, kind: str) -> Runtime:
         async with self._opening:
             if kind not in self._opened:
-                self._store.runtimes.add(kind)
-                await self._store.save()
+                if kind not in self._store.runtimes:  # a start on a full disk must write nothing
+                    self._store.runtimes.add(kind)
+                    await self._store.save()
                 runtime = await asyncio.to_thread(self._create, kind)  # importing reads the disk
                 runtime.open()
                 self._opened[kind] = runtime

@@ -27,7 +27,6 @@ from tollhouse.wire.sizes import MIB
 DEFAULT_FUEL = 10_000_000
 DEFAULT_MEMORY_MB = 256
 DEFAULT_SECONDS = 30
-DEFAULT_CONCURRENCY = 4
 COMPILE_SECONDS = 15 * 60
 
 
@@ -78,7 +77,7 @@ class WasmRuntime:
             memory_bytes=(load.resources.memory_mb or DEFAULT_MEMORY_MB) * MIB,
             seconds=load.max_seconds or DEFAULT_SECONDS,
         )
-        concurrency = load.max_concurrency or DEFAULT_CONCURRENCY
+        concurrency = load.max_concurrency
         component = Component(WasmTarget(load.name, guest, concurrency, build.schema))
         try:
             await finish(asyncio.to_thread(_write, Path(guest.path), build.native))

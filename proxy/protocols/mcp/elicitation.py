@@ -1,7 +1,8 @@
 """Asks the person behind a client to approve a price, and checks the answer that comes back.
 
 The question's state travels with the client. Its MAC key is derived from the app's leaf key, which
-every worker holds and no disk does, so a restart voids all open questions.
+every worker holds and no disk does, so a restart voids all open questions. Its expiry is by the
+monotonic clock, which workers share and nobody sets.
 """
 
 import hmac
@@ -53,7 +54,7 @@ class Question:
         self._params = message.params
 
     def ask(self, credits: int) -> Result:
-        terms = _TERMS.pack(int(time.time()) + LIFETIME_SECONDS, credits, os.urandom(16))
+        terms = _TERMS.pack(int(time.monotonic()) + LIFETIME_SECONDS, credits, os.urandom(16))
         text = f"Pay {in_both_units(credits)} for one call to {self._name}?"
         form = {"mode": "form", "message": text, "requestedSchema": _FORM}
         return {
@@ -73,7 +74,9 @@ class Question:
             return None
         expiry, credits, _ = _TERMS.unpack(terms)
         # It is remembered well past its expiry, so that the two cannot cross.
-        if time.time() > expiry or not await first_use(mac, expiry + LIFETIME_SECONDS):
+        if time.monotonic() > expiry or not await first_use(
+            mac, time.time() + 2 * LIFETIME_SECONDS
+        ):
             return None
         match self._params.input_responses:
             case {"approve": {"action": "accept", "content": {"approve": True}}}:

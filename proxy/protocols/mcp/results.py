@@ -7,10 +7,12 @@ kept for a retry that would be charged for it.
 
 import contextlib
 import re
+from functools import partial
 
 from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.exchange import Answer, Backend, Reply, ReplyFilter, Request, WholeAnswer
-from tollhouse.proxy.core.memory_budget import Share
+from tollhouse.proxy.core.memory_budget import MESSAGE_COPIES, count_buffered
+from tollhouse.proxy.core.shares.heavy_work import HeavyWork
 from tollhouse.wire import mcp
 from tollhouse.wire.headers import JSON, NO_STORE, Headers
 from tollhouse.wire.mcp import Message, Result, failure
@@ -36,32 +38,35 @@ _META_OF_HEADERS = {
 class Gathering:
     """The Backend of one call. It hands on only whole answers that make a result."""
 
-    __slots__ = ("_backend", "_limit", "_share", "result")
+    __slots__ = ("_backend", "_heavy", "_limit", "result")
 
-    def __init__(self, backend: Backend, share: Share, limit: int) -> None:
+    def __init__(self, backend: Backend, heavy: HeavyWork, limit: int) -> None:
         self.result: Result | None = None
         self._backend = backend
-        self._share = share
+        self._heavy = heavy
         self._limit = limit
 
     async def send(self, request: Request, header_lines: bytes) -> Answer:
         answer = await self._backend.send(request, header_lines)
+        status, headers = answer.status, answer.headers
         try:
-            pieces = [self._take(answer)]
-            while not answer.complete:
-                await answer.wait()
-                pieces.append(self._take(answer))
+            body = await self._whole(request, answer)
         finally:
             answer.close()
-        body = b"".join(pieces)
-        self.result = tool_result(answer.status, answer.headers, body)
-        return WholeAnswer(answer.status, answer.headers, body)
+        convert = partial(tool_result, status, headers, body)
+        self.result = await self._heavy.run(request.owner, len(body), convert)
+        return WholeAnswer(status, headers, body)
 
-    def _take(self, answer: Answer) -> bytes:
-        piece = self._share.add(answer.take())
-        if self._share.size > self._limit:
-            raise _undeliverable("result_too_large", f"exceeds {self._limit} bytes")
-        return piece
+    async def _whole(self, request: Request, answer: Answer) -> bytes:
+        pieces, size = [], 0
+        while True:
+            pieces.append(piece := answer.take())
+            if (size := size + len(piece)) > self._limit:
+                raise _undeliverable("result_too_large", f"exceeds {self._limit} bytes")
+            count_buffered(request, MESSAGE_COPIES * len(piece))
+            if answer.complete:
+                return b"".join(pieces)
+            await answer.wait()
 
     def close(self) -> None:
         return

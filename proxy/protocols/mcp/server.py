@@ -1,7 +1,7 @@
 """One app's MCP endpoint. A tool call becomes a request to the gate, which alone decides on it."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from msgspec import UNSET
 
@@ -17,7 +17,8 @@ from tollhouse.proxy.core.apps import App
 from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.exchange import Backend, Reply, Request
 from tollhouse.proxy.core.hub import KeyStore
-from tollhouse.proxy.core.memory_budget import MemoryBudget, Share
+from tollhouse.proxy.core.memory_budget import read_counted
+from tollhouse.proxy.core.shares.heavy_work import HeavyWork
 from tollhouse.proxy.protocols.mcp import elicitation, transport
 from tollhouse.proxy.protocols.mcp.elicitation import Question
 from tollhouse.proxy.protocols.mcp.results import Gathering, ResultReply
@@ -32,7 +33,13 @@ _WANT_A_TOKEN = ("payer_required", "route_forbidden")
 
 class McpServer:
     def __init__(
-        self, app: App, config: Config, calls: Calls, tokens: Tokens, store: KeyStore
+        self,
+        app: App,
+        config: Config,
+        calls: Calls,
+        tokens: Tokens,
+        store: KeyStore,
+        heavy: HeavyWork,
     ) -> None:
         manifest = replace(app.manifest, configure=app.configure)
         self.catalogue = Catalogue(manifest, app.name, app.image_digest)
@@ -43,9 +50,7 @@ class McpServer:
         self._calls = calls
         self._tokens = tokens
         self._store = store
-        # Apart, so that strangers' uploads cannot crowd out the results of approved calls.
-        self._uploads = MemoryBudget()
-        self._results = MemoryBudget()
+        self._heavy = heavy
 
     @cached_property
     def wasm_routes(self) -> WasmRoutes:
@@ -55,23 +60,28 @@ class McpServer:
         """Raises Refusal."""
         transport.admit(request, self._origins)
         message = None
-        with Share(self._uploads) as upload:
-            try:
-                message = mcp.read_message(await upload.read(request, self._body_limit))
-                if message.id is UNSET:  # a notification runs nothing, whatever its method
-                    await reply.send(202, [], b"")
-                    return
-                routing, inherited = transport.sort_headers(request)
-                transport.check_version(message, routing)
-                if message.method == "tools/call":
-                    await self._call(app, backend, message, request, inherited, reply)
-                else:
-                    answer = message.answer(self.catalogue.answer(message))
-                    await reply.send(200, [JSON, NO_STORE], answer)
-            except RpcError as error:
-                request.context.record.code = "bad_mcp_request"
-                body = error.render(message.id if message else None)
-                await reply.send(error.status, [JSON, NO_STORE], body)
+        try:
+            message = await self._read(app, request)
+            if message.id is UNSET:  # a notification runs nothing, whatever its method
+                await reply.send(202, [], b"")
+                return
+            routing, inherited = transport.sort_headers(request)
+            transport.check_version(message, routing)
+            if message.method == "tools/call":
+                await self._call(app, backend, message, request, inherited, reply)
+            else:
+                answer = message.answer(self.catalogue.answer(message))
+                await reply.send(200, [JSON, NO_STORE], answer)
+        except RpcError as error:
+            request.context.record.code = "bad_mcp_request"
+            body = error.render(message.id if message else None)
+            await reply.send(error.status, [JSON, NO_STORE], body)
+
+    async def _read(self, app: App, request: Request) -> Message:
+        if not isinstance(request.body, bytes):  # so that a payer's upload is in their own share
+            request.context.payer = (await authenticate(request, app, self._tokens))[0].payer
+        text = await read_counted(request, self._body_limit)
+        return await self._heavy.run(request.owner, len(text), partial(mcp.read_message, text))
 
     async def _call(
         self,
@@ -100,11 +110,10 @@ class McpServer:
 
             headers = transport.tool_headers(request, inherited, message, approval, bool(body))
             call = request.unwrapped(method, target, headers, body, request.leg)
-            with Share(self._results) as share:
-                gathering = Gathering(backend, share, self._result_limit)
-                result = ResultReply(reply, message, gathering)
-                # Straight to the gate: a Wasm app's own door would find an approval in the body.
-                await self._calls.serve(app, gathering, route_key(call.path), call, result)
+            gathering = Gathering(backend, self._heavy, self._result_limit)
+            result = ResultReply(reply, message, gathering)
+            # Straight to the gate: a Wasm app's own door would find an approval in the body.
+            await self._calls.serve(app, gathering, route_key(call.path), call, result)
         except Refusal as refusal:
             if reply.started:
                 raise

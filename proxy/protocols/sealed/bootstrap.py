@@ -87,7 +87,9 @@ class Bootstrap:
             if (keys := SessionKeys.agree(host.key, theirs, raw_id)).usable:
                 break
         session_id = b64u(raw_id)
-        await self._table.add(session_id, Session(keys, host.terms, subject, not_after))
+        await self._table.add(
+            session_id, Session(keys, host.terms, subject, not_after), request.owner
+        )
         expires = int(min(time.time() + self._idle_seconds, not_after))
         opened = _Opened(session_id, b64u(host.point), expires, subject, rejected)
         await reply.send(200, headers, msgspec.json.encode(opened) + b"\n")

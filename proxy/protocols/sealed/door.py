@@ -26,8 +26,9 @@ from tollhouse.proxy.core.apps import App
 from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.exchange import Handler, Reply, Request, refuse
 from tollhouse.proxy.core.hub import Services
-from tollhouse.proxy.core.memory_budget import Share
+from tollhouse.proxy.core.memory_budget import count_buffered, read_counted
 from tollhouse.proxy.core.messages import Session
+from tollhouse.proxy.core.shares.heavy_work import HeavyWork
 from tollhouse.proxy.protocols.sealed import contents
 from tollhouse.proxy.protocols.sealed.bootstrap import Bootstrap, serve_session_key
 from tollhouse.proxy.protocols.sealed.hosts import Host, Hosts
@@ -52,10 +53,13 @@ def is_sealed(request: Request) -> bool:
 
 
 class SealedDoor:
-    def __init__(self, services: Services, tokens: Tokens, limits: Limits) -> None:
+    def __init__(
+        self, services: Services, tokens: Tokens, heavy: HeavyWork, limits: Limits
+    ) -> None:
         self._table = services.sessions
         self._store = services.keys
         self._tokens = tokens
+        self._heavy = heavy
         self._limits = limits
         self._hosts = Hosts(self._table)
         self._bootstrap = Bootstrap(
@@ -74,14 +78,12 @@ class SealedDoor:
         elif request.websocket:
             raise Refusal(400, "upgrade_refused", "a sealed request cannot be upgraded", plain=True)
         else:
-            with Share(host.uploads) as upload:
-                await self._serve_sealed(app, host, upload, request, reply, serve_app)
+            await self._serve_sealed(app, host, request, reply, serve_app)
 
     async def _serve_sealed(
         self,
         app: App,
         host: Host,
-        upload: Share,
         outer: Request,
         outer_reply: Reply,
         serve_app: Handler,
@@ -95,13 +97,15 @@ class SealedDoor:
             raise unknown_session()
 
         context = context_of(outer.method, outer.target, session_id)
-        envelope = await upload.read(outer, MAX_ENVELOPE_BYTES)
-        counter, plaintext = _open(channel, envelope, outer, context)
+        envelope = await read_counted(outer, MAX_ENVELOPE_BYTES)
+        counter, plaintext = await self._heavy.run(
+            outer.owner, len(envelope), partial(_open, channel, envelope, outer, context)
+        )
         outer.body = envelope = b""  # or it would stay in memory for as long as the call runs
         await self._table.accept(session_id, counter)
 
         outer.context.sender = session_id
-        reply = SealedReply(outer_reply, channel, context)
+        reply = SealedReply(outer_reply, channel, context, partial(count_buffered, outer))
         try:
             if (target := contents.without_marker(outer.target)) is None:
                 request = self._without_head(app, host, outer, session_id, plaintext)

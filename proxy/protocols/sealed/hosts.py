@@ -1,6 +1,5 @@
 """Each app's session key. It is derived from what the leaf says, and so changes with that."""
 
-from collections import defaultdict
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -11,7 +10,6 @@ from tollhouse.attestation.leaf import Workload
 from tollhouse.attestation.sealed.channel import point_of
 from tollhouse.proxy.core.apps import App
 from tollhouse.proxy.core.hub import Sessions
-from tollhouse.proxy.core.memory_budget import MemoryBudget
 
 
 class _Measured(msgspec.Struct):
@@ -25,15 +23,12 @@ class Host:
     key: ec.EllipticCurvePrivateKey
     point: bytes
     trusts_gateway: bool
-    uploads: MemoryBudget  # an envelope cannot be streamed
 
 
 class Hosts:
     def __init__(self, table: Sessions) -> None:
         self._table = table
         self._by_app: dict[str, Host] = {}
-        # A Host is made anew whenever any app changes, while its envelopes are still held.
-        self._uploads: defaultdict[str, MemoryBudget] = defaultdict(MemoryBudget)
 
     async def of(self, app: App) -> Host:
         host = self._by_app.get(app.name)
@@ -44,7 +39,7 @@ class Hosts:
             key = ec.derive_private_key(secret % (curve.group_order - 1) + 1, curve)
             # Read from the attested bytes, so that what is enforced is what callers were shown.
             billing = msgspec.json.decode(app.served_manifest, type=_Measured).sealed_billing
-            point, uploads = point_of(key.public_key()), self._uploads[app.name]
-            host = Host(app.workload, terms, key, point, billing == "compat", uploads)
+            point = point_of(key.public_key())
+            host = Host(app.workload, terms, key, point, billing == "compat")
             self._by_app[app.name] = host
         return host

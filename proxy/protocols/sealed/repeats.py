@@ -48,8 +48,8 @@ async def once_by_content(
     content.update(body)
     # Each call marks the next period too, so it is remembered for as long as an abandoned session,
     # in which the gateway may still hold a copy, can live.
-    period = int(time.time() // idle_seconds)
-    expires = (period + 2) * idle_seconds + _SLACK_SECONDS
+    period = int(time.monotonic() // idle_seconds)
+    expires = time.time() + 2 * idle_seconds + _SLACK_SECONDS
     names = [
         _name(b"sealed content", content.digest(), when.to_bytes(8), where, payer.encode())
         for when in (period, period + 1)

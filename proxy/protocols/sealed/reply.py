@@ -1,5 +1,7 @@
 """Seals an answer on its way out, as one envelope or as a stream of frames."""
 
+from collections.abc import Callable
+
 import msgspec
 
 from tollhouse.attestation.encoding import from_b64u
@@ -30,11 +32,14 @@ _PIECE_BYTES = MIB  # the most that is held for one envelope, or put in one fram
 class SealedReply(ReplyFilter):
     """`started` stays the inner reply's, so an answer that is only being held earns no fee."""
 
-    def __init__(self, inner: Reply, channel: Channel, context: bytes) -> None:
+    def __init__(
+        self, inner: Reply, channel: Channel, context: bytes, count: Callable[[int], None]
+    ) -> None:
         super().__init__(inner)
         self.request_id: str | None = None  # set if the answer is to have a sealed head
         self._channel = channel
         self._context = context
+        self._count = count  # is told of what is held
         self._frames = 0
         self._held: tuple[int, Headers, bytearray] | None = None
 
@@ -43,6 +48,7 @@ class SealedReply(ReplyFilter):
     ) -> None:
         self._held = None
         if more and states_at_most(headers, _PIECE_BYTES):
+            self._count(len(body))
             self._held = status, headers, bytearray(body)
             return
         outer = [NO_STORE, (b"X-Privasys-Inner-Status", b"%d" % status)]
@@ -66,6 +72,7 @@ class SealedReply(ReplyFilter):
             await self._inner.write(self._framed(piece, more), more)
             return
         status, headers, body = self._held
+        self._count(len(piece))
         body += piece
         if not more:
             await self.send(status, headers, bytes(body))

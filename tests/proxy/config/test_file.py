@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.manager import tool
+from tollhouse.attestation.sealed.channel import MAX_ENVELOPE_BYTES
 from tollhouse.proxy.config.file import ConfigError, read_config
 
 AUTH = '[auth]\nissuer = "https://id.example"\n'
@@ -87,3 +88,15 @@ def test_a_port_or_a_state_directory_in_use(deploy):
         assert "`listen`" in failure(deploy(start=False, listen=listen))
     state_dir = str(deploy().state_dir)
     assert "another manager" in failure(deploy(start=False, state_dir=state_dir))
+
+
+def test_what_each_worker_has_suits_sixty_four_of_them(tmp_path):
+    def limits(text):
+        (tmp_path / "t.toml").write_text(f'{text}\n[auth]\nissuer = "https://id.example"')
+        return read_config(tmp_path / "t.toml").limits
+
+    four, many = limits("workers = 4"), limits("workers = 64")
+    assert four == limits("workers = 1")
+    assert (many.wasm_concurrency, many.connections * 64) == (1, four.connections * 4)
+    assert 3 * MAX_ENVELOPE_BYTES < many.buffered_bytes < four.buffered_bytes / 4
+    assert limits("workers = 64\nlimits.connections = 9000").connections == 9000

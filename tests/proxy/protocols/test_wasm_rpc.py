@@ -8,8 +8,8 @@ import pytest
 
 import tollhouse
 from tests.support.components import ECHO, OUTCOME, SPIN, component, price, wasm_entry
-from tests.support.manager import encode_request, eventually, read_response
-from tollhouse.proxy.core.memory_budget import MAX_HELD_BYTES
+from tests.support.crowds import unfinished
+from tests.support.manager import encode_request, read_response
 
 INTERFACE = "example:shop/more@1.0.0"
 SHOP = component(
@@ -145,18 +145,12 @@ def test_large_bodies(manager):
     assert manager.request("POST", "/rpc/shop/echo", head).status == 413
 
 
-def test_unfinished_uploads_hold_bounded_memory(deploy, tmp_path):
-    manager, size = deploy(apps=[wasm_entry(tmp_path, SHOP)]), 2**23
-    socks = [manager.connect() for _ in range(MAX_HELD_BYTES // size)]
-    for sock in socks:
-        sock.sendall(encode_request("POST", "/rpc/shop/free", body=b" " * size)[:-1])
-    eventually(manager.has_read_everything)
-    large = {"text": "x" * 20_000}
-    eventually(lambda: call(manager, "free", **large).code == "app_busy")
-    assert call(manager, "free", text="small").status == 200
-    for sock in socks:
-        sock.close()
-    eventually(lambda: call(manager, "free", **large).status == 200)
+def test_unfinished_uploads_hold_bounded_memory_and_keep_nobody_out(deploy, tmp_path):
+    manager = deploy(apps=[wasm_entry(tmp_path, SHOP)], limits={"buffered_bytes": 10_000_000})
+    upload = encode_request("POST", "/rpc/shop/free", body=b" " * 1_000_000)
+    with unfinished(manager, upload, 10) as waiting:
+        assert 1 <= len(waiting()) <= 4
+        assert call(manager, "free", text="x" * 500_000).status == 200
 
 
 def test_the_schema_carries_the_price(manager):

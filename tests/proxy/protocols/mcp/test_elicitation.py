@@ -108,6 +108,6 @@ async def test_a_question_expires_and_dies_with_its_image(monkeypatch):
     answered = {"requestState": question().ask(5000)["requestState"], "inputResponses": YES}
     assert await question(**answered).approved(unused) == 5000
     assert await question("sha256:b", **answered).approved(unused) is None
-    later = time.time() + elicitation.LIFETIME_SECONDS + 1
-    monkeypatch.setattr(elicitation, "time", SimpleNamespace(time=lambda: later))
+    later = time.monotonic() + elicitation.LIFETIME_SECONDS + 1
+    monkeypatch.setattr(elicitation, "time", SimpleNamespace(monotonic=lambda: later))
     assert await question(**answered).approved(unused) is None

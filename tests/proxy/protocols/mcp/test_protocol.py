@@ -21,8 +21,9 @@ from tests.support.mcp import (
 from tests.support.shared import shared_data
 from tollhouse.manifest.document import read_document
 from tollhouse.manifest.mcp_catalogue import Catalogue
+from tollhouse.wire import strict_json
 from tollhouse.wire.mcp import read_message
-from tollhouse.wire.strict_json import MAX_CONTAINERS, MAX_DEPTH, read_json
+from tollhouse.wire.strict_json import MAX_CONTAINERS, MAX_DEPTH, MAX_VALUES, read_json
 
 CALL = json.dumps(tool_call(arguments={"a": 1}, meta=APPROVED)).encode()
 
@@ -211,3 +212,31 @@ def test_the_fast_checks_agree_with_a_plain_parser(text, wrapping):
             read_json(text.encode())
     else:
         assert read_json(text.encode()) == document
+
+
+@pytest.mark.parametrize(
+    ("costly", "reason"),
+    [
+        (b"[%b]" % b",".join([b'"ab"'] * 830_000), "keys and values"),
+        (b"{%b}" % b",".join(b'"%x":0' % n for n in range(400_000)), "keys and values"),
+        (b"[%b]" % b",".join([b"7" * 4299] * 900), "digits"),
+    ],
+    ids=["strings", "keys", "integers"],
+)
+def test_what_is_costly_is_refused_before_it_is_decoded(manager, monkeypatch, costly, reason):
+    message = (
+        b'{"jsonrpc":"2.0","id":1,"method":"ping","params":{"inputResponses":{"a":%b}}}' % costly
+    )
+    answer = manager.request(
+        "POST", "/__privasys/mcp", {"Content-Type": "application/json"}, message
+    )
+    assert answer.status == 400 and reason in answer.json()["error"]["message"]
+    monkeypatch.setattr(strict_json, "msgspec", None)
+    with pytest.raises(ValueError, match=reason):
+        read_json(message)
+
+
+def test_the_limits_count_nothing_inside_text():
+    document = {"text": '1,2:"3"' * MAX_VALUES + "7" * 5000, "numbers": [10**399] * 9}
+    assert read_json(json.dumps(document).encode()) == document
+    assert len(read_json(json.dumps([0] * MAX_VALUES).encode())) == MAX_VALUES

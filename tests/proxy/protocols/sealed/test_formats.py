@@ -79,7 +79,7 @@ async def test_the_answers_of_the_vectors():
     async def sent(vector, first, *rest):
         recording = Recording()
         channel = vector_end(vector.get("ctr") or vector["first_ctr"], server=True)
-        reply = SealedReply(recording, channel, vector["aad"].encode())
+        reply = SealedReply(recording, channel, vector["aad"].encode(), lambda _size: None)
         headers = []
         if head := vector.get("head"):
             reply.request_id = head["id"]

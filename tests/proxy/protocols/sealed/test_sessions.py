@@ -13,6 +13,7 @@ import pytest
 
 from tests.proxy.protocols.sealed.peer import EDGE, Session, bootstrap, head, pin_of, voucher
 from tests.support.components import ECHO, component, price, wasm_entry
+from tests.support.crowds import unfinished
 from tests.support.manager import Manager, encode_request, eventually, read_response, tool
 from tollhouse.attestation.certificates import new_key
 from tollhouse.attestation.encoding import b64u
@@ -447,23 +448,14 @@ def test_no_nonce_is_used_twice_even_when_workers_die(manager, session):
     assert len({counter >> 32 for counter in counters}) >= 2 and max(counters) < 2**53
 
 
-def test_the_limit_on_held_envelopes_outlasts_a_change_to_another_app(deploy):
+def test_unfinished_envelopes_hold_bounded_memory_and_keep_nobody_out(deploy):
     manager = deploy(start=False)
     manager.config["apps"].append(manager.entry({}, "other", "other.test"))
     session = Session(manager.start())
     largest = replace(session.bare(), envelope=bytes(sealed.MAX_ENVELOPE_BYTES)).encoded()
-
-    def is_busy():
-        """Too large to arrive with its head, in which case it would not be counted."""
-        return session.bare(body=bytes(2_000_000)).send().code == "app_busy"
-
-    with contextlib.ExitStack() as stack:
-        for _ in range(8):
-            stack.enter_context(manager.connect()).sendall(largest[:-1])
-        # A probe that came before the last upload's end would have that upload refused instead.
-        eventually(manager.has_read_everything)
-        assert is_busy()
+    with unfinished(manager, largest, 8) as first:
         frozen = manager.admin("POST", "/api/v1/containers/other/freeze", {"frozen": True})
         assert frozen.status == 200
-        assert is_busy()
-    eventually(lambda: not is_busy())
+        with unfinished(manager, largest, 3) as second:
+            assert len(first()) + len(second()) <= 8
+            assert Session(manager).bare(body=bytes(500_000)).send().status == 200

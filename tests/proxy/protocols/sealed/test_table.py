@@ -93,3 +93,23 @@ async def test_a_table_full_of_used_sessions_still_admits_one(capacity):
         assert await verdict(table, name, 0) == "accepted"
     alive = [name for name in range(20) if await verdict(table, str(name), 1) == "accepted"]
     assert alive == list(range(20 - capacity, 20))
+
+
+async def test_a_flood_of_used_sessions_evicts_only_its_own():
+    table = SessionTable(Limits(sealed_sessions=30))
+    others = {"neighbour": ("a", "near"), "another app": ("b", "flooder")}
+    for name, owner in [*others.items(), *((f"{n}", ("a", "flooder")) for n in range(500))]:
+        await table.add(name, SESSION, owner)
+        await table.accept(name, 0)
+    assert [await verdict(table, name, 1) for name in others] == ["accepted"] * 2
+
+
+async def test_setting_the_clock_back_ends_every_session(clock):
+    table = SessionTable(Limits())
+    await table.add("a", SESSION)
+    clock.time = lambda: 90_000
+    assert await verdict(table, "a", 0) == "accepted"
+    clock.time = lambda: 0
+    assert await verdict(table, "a", 1) == "unknown_session"
+    await table.add("b", SESSION)
+    assert await verdict(table, "b", 0) == "accepted"

@@ -1,0 +1,54 @@
+"""What workers ask the hub about idempotency keys, kept content and proofs that are good once."""
+
+from functools import partial
+
+from tollhouse.proxy.core.errors import Refusal, retry_after
+from tollhouse.proxy.core.messages import Claim, KeyEnding, KeyHolder, KeyName
+from tollhouse.proxy.fees import kept, keys
+from tollhouse.proxy.fees.store import FeeStore
+
+
+class StoredKeys:
+    """A call may have ended a moment ago, so its worker is asked before its answer is missed."""
+
+    def __init__(self, store: FeeStore) -> None:
+        self._store = store
+        self._tables = store.tables
+        self._claim_all = store.tables.claim
+
+    async def claim_key(self, claim: Claim) -> KeyHolder | None:
+        holder = await self._store.write_together(self._claim_all, claim)
+        if isinstance(holder, KeyHolder) and holder.answer is None:
+            await self._store.collect(holder.call_id)
+            holder = await self._store.write_together(self._claim_all, claim)
+        if isinstance(holder, keys.TooManyKeys):
+            message = "too many idempotency keys are stored: retry later, or without a key"
+            raise Refusal(503, "too_many_keys", message, retry_after(30))
+        return holder
+
+    async def find_key(self, key: KeyName) -> KeyHolder | None:
+        holder = await self._store.read(partial(keys.find, key=key))
+        if holder and holder.answer is None:
+            await self._store.collect(holder.call_id)
+            return await self._store.read(partial(keys.find, key=key))
+        return holder
+
+    async def keep_owed(self, ending: KeyEnding) -> bool:
+        try:
+            return await self._store.write(partial(self._tables.keep_owed, ending=ending))
+        except Refusal:
+            return False
+
+    async def fetch_kept(self, name: bytes, call_id: str) -> bytes | None:
+        fetch = partial(kept.fetch, name=name)
+        if (content := await self._store.read(fetch)) or not call_id:
+            return content
+        await self._store.collect(call_id)
+        return await self._store.read(fetch)
+
+    async def first_use(self, name: bytes, expires: float) -> bool:
+        until = self._tables.clock.of_unix_time(expires)
+        return await self._store.write(partial(self._tables.first_use, name=name, expires=until))
+
+    async def spend_id(self, name: bytes, expires: float) -> bool:
+        return self._store.spent_ids.spend(name, self._tables.clock.of_unix_time(expires))

@@ -1,0 +1,92 @@
+"""All that the fee store holds for a time, and its part of the disk. On the database's thread."""
+
+import time
+from collections.abc import Sequence
+from sqlite3 import Connection
+
+from tollhouse.proxy.config.settings import Limits
+from tollhouse.proxy.core.messages import Claim, Content, KeyEnding, KeyHolder
+from tollhouse.proxy.fees import keys
+from tollhouse.proxy.fees.clock import StoreClock
+from tollhouse.proxy.fees.database import Database
+from tollhouse.proxy.fees.kept import KeptTable
+from tollhouse.proxy.fees.shares import EXPIRED_AT_ONCE
+
+# Of the room that they could take. Even with their reserves, that leaves over 40% of it for fees.
+_KEPT_PART, _KEYS_PART = 0.3, 0.15
+_MEASURE_EVERY_SECONDS = 0.25
+_SINGLE_USE = ("used", "spent_ids")
+
+
+class KeyTables:
+    def __init__(self, database: Database, limits: Limits) -> None:
+        self.clock = StoreClock()
+        self._database = database
+        self._limits = limits
+        self._keys = keys.KeysTable()
+        self._kept = KeptTable()
+        self._loaded_after = -1  # this many failed transactions
+        self._measured_at = 0.0
+
+    def _refresh(self, connection: Connection) -> float:
+        """Returns the expiry of what is stored now."""
+        stale = self._loaded_after != self._database.failures
+        if stale:
+            self._keys.shares.load(connection)
+            self._kept.shares.load(connection)
+            self._loaded_after = self._database.failures
+        if stale or time.monotonic() - self._measured_at > _MEASURE_EVERY_SECONDS:
+            self._measured_at = time.monotonic()
+            held = self._kept.shares.usage.total + self._keys.shares.usage.total * keys.ROW_BYTES
+            room = self._database.disk.room(connection) + held
+            self._kept.capacity = min(self._limits.stored_bytes, int(room * _KEPT_PART))
+            self._keys.capacity = min(
+                self._limits.stored_keys, int(room * _KEYS_PART / keys.ROW_BYTES)
+            )
+        return self.clock.now() + self._limits.stored_answer_seconds
+
+    def claim(
+        self, connection: Connection, claims: list[Claim]
+    ) -> list[KeyHolder | keys.TooManyKeys | None]:
+        return self._keys.claim(connection, claims, self._refresh(connection))
+
+    def end(
+        self, connection: Connection, endings: Sequence[KeyEnding], receipts: Sequence[Content]
+    ) -> None:
+        expires = self._refresh(connection)
+        for ending in endings:
+            self._keys.end(connection, ending)
+        answers = [keys.answer_of(ending) for ending in endings if ending.answer]
+        self._kept.keep(connection, [*answers, *receipts], False, expires)
+
+    def keep_owed(self, connection: Connection, ending: KeyEnding) -> bool:
+        expires = self._refresh(connection)
+        self._keys.end(connection, ending)
+        # The key must last as long as the answer, or no retry could collect it.
+        if not self._keys.extend(connection, ending.claim, expires):
+            return False
+        return self._kept.keep(connection, [keys.answer_of(ending)], True, expires) == 1
+
+    def first_use(self, connection: Connection, name: bytes, expires: float) -> bool:
+        query = "INSERT OR IGNORE INTO used VALUES (?, ?)"
+        return connection.execute(query, (name, expires)).rowcount > 0
+
+    def can_free_room(self, connection: Connection) -> bool:
+        self._refresh(connection)
+        over = self._kept.shares.usage.total > self._kept.capacity
+        query = """SELECT EXISTS (SELECT 1 FROM keys WHERE expires < ?1)
+            OR EXISTS (SELECT 1 FROM kept WHERE owed IN (0, 1) AND expires < ?1)
+            OR ?2 AND EXISTS (SELECT 1 FROM kept WHERE owed = 0)"""
+        return bool(connection.execute(query, (self.clock.now(), over)).fetchone()[0])
+
+    def tidy_some(self, connection: Connection) -> bool:
+        """Deletes what has expired or no longer fits. Returns whether more may have to go."""
+        self._refresh(connection)
+        now = self.clock.now()
+        self.clock.save(connection)
+        removed = [self._keys.expire_some(connection, now), self._kept.expire_some(connection, now)]
+        for table in _SINGLE_USE:
+            some = f"SELECT id FROM {table} WHERE expires < ? LIMIT {EXPIRED_AT_ONCE}"
+            query = f"DELETE FROM {table} WHERE id IN ({some})"
+            removed.append(connection.execute(query, (now,)).rowcount)
+        return self._kept.shrink_some(connection) or EXPIRED_AT_ONCE in removed

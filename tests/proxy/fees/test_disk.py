@@ -1,0 +1,95 @@
+"""Fees keep a reserve of the disk, and a full one heals."""
+
+import contextlib
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.manager import eventually
+from tests.support.shared import unavailable
+
+MOUNT = 'mount -t tmpfs -o size=8m none "$0" && echo && read _'
+
+
+@pytest.fixture
+def on_small_disk(deploy, tmp_path):
+    """A manager, and its disk of 8 MB. Another process keeps that, so it outlasts a restart."""
+    command = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", MOUNT, tmp_path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as keeper:
+        if not keeper.stdout.readline():
+            unavailable("this machine does not allow a private mount namespace")
+        disk = Path(f"/proc/{keeper.pid}/root{tmp_path}")
+        prefix = [
+            "nsenter",
+            "--user",
+            "--mount",
+            "--preserve-credentials",
+            f"--target={keeper.pid}",
+        ]
+
+        def start(**limits):
+            manager = deploy(start=False, prefix=prefix, state_dir=str(tmp_path), limits=limits)
+            manager.ca = disk / "ca.crt"
+            manager.start()
+            eventually((disk / "fees.reserve").exists)
+            return manager
+
+        yield start, disk
+
+
+def fill(disk):
+    with contextlib.suppress(OSError), (disk / "filler").open("ab", buffering=0) as filler:
+        for _ in range(3000):
+            filler.write(bytes(4096))
+
+
+def pay_many(manager, count, keyed=False, size=2):
+    manager.app.script = lambda seen: seen.answer(body=bytes(size))
+    keys = ({"Idempotency-Key": number} if keyed else {} for number in range(count))
+    return [manager.pay(headers=key).status for key in keys]
+
+
+def test_kept_answers_cannot_fill_it(on_small_disk):
+    start, _ = on_small_disk
+    manager = start()
+    assert set(pay_many(manager, 100, keyed=True, size=300_000)) == {200}
+    manager.restart()
+    assert set(pay_many(manager, 50)) == {200}
+    assert len(manager.fees()) == 150 and not manager.logged("fee_store_unwritable")
+
+
+def test_when_something_else_fills_it_they_make_room_for_fees(on_small_disk):
+    start, disk = on_small_disk
+    manager = start()
+    paid = pay_many(manager, 10, keyed=True, size=200_000).count(200)
+    manager.restart()  # which leaves the log empty, and so with no room of its own
+    fill(disk)
+    paid += pay_many(manager, 20).count(200)
+    eventually(lambda: manager.logged("fee_store_writable"))
+    assert set(pay_many(manager, 300)) == {200}
+    assert len(manager.fees()) == paid + 300
+
+
+def test_so_does_acknowledging_fees(on_small_disk):
+    start, disk = on_small_disk
+    manager = start()
+    pay_many(manager, 200)
+    manager.restart()
+    fill(disk)
+    eventually(lambda: manager.pay().status == 503)
+    manager.acknowledge_all()
+    eventually(lambda: manager.pay().status == 200)
+    assert set(pay_many(manager, 50)) == {200}
+
+
+def test_the_manager_starts_on_a_full_one(on_small_disk):
+    start, disk = on_small_disk
+    manager = start()
+    manager.pay()
+    manager.stop()
+    fill(disk)
+    manager.start()
+    assert (len(manager.fees()), manager.pay("/free").status) == (1, 200)
+    (disk / "filler").unlink()
+    eventually(lambda: set(pay_many(manager, 50)) == {200})
