@@ -13,6 +13,7 @@ from tollhouse.proxy.config.settings import Limits
 from tollhouse.proxy.core.deadlines import NEVER
 from tollhouse.proxy.core.errors import CallerGone, Refusal, internal_error
 from tollhouse.proxy.core.exchange import Context, Handler, Request, refuse
+from tollhouse.proxy.core.link import PeerGone
 from tollhouse.proxy.core.logs import RequestRecord, log_bug
 from tollhouse.proxy.core.shares.holdings import Standing
 from tollhouse.proxy.core.shares.usage import Owner, client_of
@@ -181,7 +182,7 @@ class Connection(CallerStream):
                 request.body = b"".join(incoming.pieces)
                 incoming.pieces.clear()
             await server.handle(request, reply)
-        except CallerGone:
+        except (CallerGone, PeerGone):  # without its hub, this worker is about to end
             self.transport.abort()
         except (Exception, asyncio.CancelledError) as error:
             await self._end_with(error, context, reply)

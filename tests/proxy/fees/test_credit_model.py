@@ -50,7 +50,7 @@ class World:
         self.ledger.register("browser", owner="rival", manager=ELSEWHERE, issuer=ISSUER)
         for payer in PAYERS:
             self.ledger.topup(payer, 200)
-        self.in_ledger = set()
+        self.in_ledger = {}  # each fee's seq, by call id
         self.pullers = [self.puller() for _ in range(2)]
         self.backups = {}
 
@@ -148,12 +148,21 @@ class World:
     async def waiting(self):
         return {fee.call_id for fee in read_page(await self.store.pull(None, 0, 10_000)).events}
 
+    def settle(self, page):
+        """A page that fills a gap takes the ledger's cursor back. Until the fees after it have
+        been pulled again, the ledger cannot say that it has them, so the manager counts them too.
+        """
+        incidents = self.ledger.settle(MANAGER, page).incidents
+        if any(each.kind == "restored" for each in incidents):
+            last = page.events[-1].seq
+            self.in_ledger = {call: seq for call, seq in self.in_ledger.items() if seq <= last}
+        self.in_ledger |= {fee.call_id: fee.seq for fee in page.events}
+
     async def puller(self):
         while True:
             page = read_page(await self.store.pull(None, 0, self.random.choice((2, 100))))
             yield
-            self.ledger.settle(MANAGER, page)
-            self.in_ledger |= {fee.call_id for fee in page.events}
+            self.settle(page)
             yield
             await self.acknowledge(page)
             while True:
@@ -162,7 +171,9 @@ class World:
                 if not (update := self.ledger.next_update(MANAGER, stated)):
                     break
                 # A fee that was acknowledged and never reached this ledger is lost for good.
-                figures = {payer: (self.figure(payer), self.in_ledger | gone) for payer in PAYERS}
+                figures = {
+                    payer: (self.figure(payer), self.in_ledger.keys() | gone) for payer in PAYERS
+                }
                 yield
                 try:
                     await self.prepayment.update(update)
