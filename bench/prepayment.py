@@ -50,7 +50,7 @@ def taking_turns(manager: Manager, payers: list[str]) -> str:
 
 
 def priced_calls(workers: int, payer_count: int, rounds: int) -> tuple[Run, Run]:
-    """Without and with holds, in turns. The time to acknowledge the fees counts too."""
+    """Without and with holds, in turns. The fees are pulled each second, which counts too."""
     with Rig() as rig:
         plain, prepaid = (rig.manager(cores=CORES[-workers:], workers=workers) for _ in range(2))
         with platform_of(prepaid, accounts=payer_count) as platform:
@@ -63,7 +63,12 @@ def priced_calls(workers: int, payer_count: int, rounds: int) -> tuple[Run, Run]
                 before = cpu_seconds(manager.process.pid)
                 charged = manager.metric("tollhouse_credits_charged_total")
                 run = rig.wrk(
-                    Door.of(manager), "/browse", manager.approval(), lua=scripts[manager], paid=True
+                    Door.of(manager),
+                    "/browse",
+                    manager.approval(),
+                    seconds=1,
+                    lua=scripts[manager],
+                    paid=True,
                 )
                 calls = (manager.metric("tollhouse_credits_charged_total") - charged) / 5000
                 cpu_us = (cpu_seconds(manager.process.pid) - before) / calls * 1e6
@@ -144,7 +149,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--database", choices=DATABASES, help="default: both")
     parser.add_argument("--accounts", type=int, default=1_000_000)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=25)
     arguments = parser.parse_args()
     kinds = [arguments.database] if arguments.database else DATABASES
 

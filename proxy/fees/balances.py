@@ -20,11 +20,10 @@ from tollhouse.wire.balances import Copy, Update
 
 _FEES_BY_PAYER = """SELECT json_extract(event, '$.caller_sub') AS payer, app,
     CAST(total(json_extract(event, '$.credits')) AS INTEGER) AS credits
-    FROM fees WHERE seq <= ? GROUP BY 1, 2"""
-_DROPPED = """WITH dropped (payer, app, credits) AS (SELECT json_extract(value, '$[0]'),
-    json_extract(value, '$[1]'), json_extract(value, '$[2]') FROM json_each(?))"""
+    FROM fees WHERE seq BETWEEN ? AND ? GROUP BY 1, 2"""
 _NOT_THE_OWNERS = "(app, payer) NOT IN (SELECT app, payer FROM owners)"
-_ALL = 2**63 - 1
+_ADDING = "DO UPDATE SET credits = credits + excluded.credits"
+_ALL = 0, 2**63 - 1
 
 
 class _Progress(msgspec.Struct):
@@ -69,8 +68,8 @@ def _save(connection: Connection, progress: _Progress) -> None:
 def count_queued(connection: Connection, batch: FeeBatch) -> None:
     if _progress(connection).heard:
         connection.execute(
-            """INSERT INTO queued SELECT key, ?, value FROM json_each(?) WHERE true
-               ON CONFLICT (payer, app) DO UPDATE SET credits = credits + excluded.credits""",
+            f"""INSERT INTO queued SELECT key, ?, value FROM json_each(?) WHERE true
+                ON CONFLICT (payer, app) {_ADDING}""",
             (batch.app, batch.by_payer),
         )
 
@@ -79,27 +78,38 @@ def count_acknowledged(connection: Connection, last: int) -> None:
     """Before the fees up to `last` are dropped from the ring."""
     if not _progress(connection).heard:
         return
-    query = f"SELECT json_group_array(json_array(payer, app, credits)) FROM ({_FEES_BY_PAYER})"
-    dropped = connection.execute(query, (last,)).fetchone()
-    connection.execute(
-        f"""{_DROPPED} INSERT INTO acknowledged SELECT payer, credits FROM dropped
-            WHERE {_NOT_THE_OWNERS}
-            ON CONFLICT (payer) DO UPDATE SET credits = credits + excluded.credits""",
-        dropped,
-    )
-    if not connection.execute("SELECT 1 FROM fees WHERE seq > ?", (last,)).fetchone():
-        connection.execute("DELETE FROM queued")  # and with it any error of rounding
+    ends = "SELECT (SELECT min(seq) FROM fees), (SELECT max(seq) FROM fees)"
+    oldest, newest = connection.execute(ends).fetchone()
+    if last - oldest < newest - last:
+        _move(connection, oldest, last, 1)
         return
+    # Few fees remain, as is usual, and reading a fee is the cost. So all move, and those go back.
     connection.execute(
-        f"""{_DROPPED} INSERT INTO queued SELECT payer, app, -credits FROM dropped WHERE true
-            ON CONFLICT (payer, app) DO UPDATE SET credits = credits + excluded.credits""",
-        dropped,
+        f"""INSERT INTO acknowledged SELECT payer, credits FROM queued WHERE {_NOT_THE_OWNERS}
+            ON CONFLICT (payer) {_ADDING}"""
     )
-    connection.execute(
-        f"""{_DROPPED} DELETE FROM queued
-            WHERE credits <= 0 AND (payer, app) IN (SELECT payer, app FROM dropped)""",
-        dropped,
-    )
+    connection.execute("DELETE FROM queued")  # and with it any error of rounding
+    _move(connection, last + 1, newest, -1)
+
+
+def _move(connection: Connection, first: int, last: int, sign: int) -> None:
+    """These fees, from `queued` to `acknowledged`, or with a `sign` of -1 the other way."""
+    query = f"SELECT json_group_array(json_array(payer, app, credits * ?)) FROM ({_FEES_BY_PAYER})"
+    moved = connection.execute(query, (sign, first, last)).fetchone()
+    for statement in (
+        f"""INSERT INTO acknowledged SELECT payer, credits FROM moved WHERE {_NOT_THE_OWNERS}
+            ON CONFLICT (payer) {_ADDING}""",
+        f"""INSERT INTO queued SELECT payer, app, -credits FROM moved WHERE true
+            ON CONFLICT (payer, app) {_ADDING}""",
+        "DELETE FROM queued WHERE credits <= 0 AND (payer, app) IN (SELECT payer, app FROM moved)",
+    ):
+        connection.execute(
+            f"""WITH moved (payer, app, credits) AS (
+                    SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]'),
+                        json_extract(value, '$[2]') FROM json_each(?)
+                ) {statement}""",
+            moved,
+        )
 
 
 def spendable(connection: Connection, payers: list[str], issuer: str) -> list[int | None]:
@@ -200,7 +210,7 @@ def _finish(connection: Connection, progress: _Progress, reader: Reader, update:
     if progress.replacing:
         connection.execute("DELETE FROM balances WHERE generation < ?", (progress.generation,))
     if not progress.heard:
-        connection.execute(f"INSERT INTO queued {_FEES_BY_PAYER}", (_ALL,))
+        connection.execute(f"INSERT INTO queued {_FEES_BY_PAYER}", _ALL)
     if new:
         connection.execute("DELETE FROM owners")
         connection.executemany("INSERT INTO owners VALUES (?, ?)", update.owners.items())
