@@ -3,7 +3,17 @@
 import subprocess
 import sys
 
-USUAL = ("front_door", "streams", "mcp", "sealed", "wasm", "attestation", "ledger", "prepayment")
+USUAL = (
+    "front_door",
+    "streams",
+    "mcp",
+    "sealed",
+    "wasm",
+    "attestation",
+    "floods",
+    "ledger",
+    "prepayment",
+)
 
 failed = []
 for name in sys.argv[1:] or USUAL:

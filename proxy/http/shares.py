@@ -7,8 +7,7 @@ from tollhouse.proxy.core.errors import Refusal, retry_after
 from tollhouse.proxy.core.shares.holdings import Holdings
 
 _LEAST_HANDSHAKES = 64
-# A call takes one descriptor for the caller and up to two for the app. The fourth is for reserves.
-_DESCRIPTORS_A_CALL = 4
+_DESCRIPTORS_A_CALL = 3  # the caller's, the app's, and one towards handshakes and the reserve
 
 
 class ConnectionShares:
