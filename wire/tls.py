@@ -190,8 +190,11 @@ class TlsTransport(asyncio.Transport):
             self._loop.add_reader(self._descriptor, self._readable)
 
     def notice_hang_up(self) -> None:
-        """While reading is paused nothing else would, and a write would still seem to succeed."""
-        if not self._reading and not self._closing:
+        """Nothing else would while reading is paused, or after a reset behind unread bytes.
+
+        On a reset, uvloop lets us read once more and then stops watching the socket.
+        """
+        if not self._closing:
             watch = select.poll()
             watch.register(self._descriptor, _PEER_CLOSED)
             if watch.poll(0):

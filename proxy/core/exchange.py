@@ -132,12 +132,15 @@ class Request:
     def header_values(self, lower_name: bytes) -> list[bytes]:
         return [value for name, value in self.headers if name.lower() == lower_name]
 
+    def check_length(self, limit: int) -> None:
+        if not isinstance(self.body, bytes) and (self.body.length or 0) > limit:
+            raise body_too_large(limit)
+
     async def read(self, limit: int) -> bytes:
         """The whole body, for routes that we answer ourselves."""
+        self.check_length(limit)
         body = self.body
         if not isinstance(body, bytes):
-            if (body.length or 0) > limit:
-                raise body_too_large(limit)
             collected = bytearray()
             while len(collected) <= limit and (piece := await body.read()):
                 collected += piece

@@ -39,17 +39,18 @@ class Management:
         request.peer.count_as(claims.subject if claims else None)
         if not may_write(claims):  # only those who may get to make the hub hold a body
             request.body, request.websocket = b"", False
+        request.check_length(self._limits.management_body_bytes)  # before the body is asked for
         lines = b"Host: hub\r\n"
         if authorization:
             lines += b"Authorization: %b\r\n" % authorization
-        async with contextlib.nullcontext() if is_operator(claims) else self._strangers:
-            await self._forward(request, lines, reply)
+        await self._forward(request, lines, reply, is_operator(claims))
 
-    async def _forward(self, request: Request, lines: bytes, reply: Reply) -> None:
+    async def _forward(self, request: Request, lines: bytes, reply: Reply, operator: bool) -> None:
         record = request.context.record
         self._backend = self._backend or await self._target.open(self._limits)
         try:
-            answer = await self._backend.send(request, lines)
+            async with contextlib.nullcontext() if operator else self._strangers:
+                answer = await self._backend.send(request, lines)
             try:
                 said = dict(answer.headers)
                 record.route = said.get(ROUTE_HEADER, b"other").decode()

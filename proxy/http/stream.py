@@ -60,7 +60,7 @@ class CallerStream(asyncio.Protocol):
 
     def check_deadline(self, now: float) -> None:
         transport = self.transport
-        if self.busy:
+        if self.busy or self.parser.head_bytes:
             transport.notice_hang_up()
         blocked_since = transport.blocked_since
         if blocked_since is not None and now - blocked_since > self.limits.stall_seconds:
@@ -83,7 +83,8 @@ class CallerStream(asyncio.Protocol):
         parser.feed(data)
         if parser.head_bytes and not head_had_begun and not self.busy:
             self.read_deadline = self.loop.time() + self.limits.head_seconds
-        if (parser.unparsed or parser.arriving) and parser.is_full:
+        pipelined = self.busy and parser.requests
+        if pipelined or ((parser.unparsed or parser.arriving) and parser.is_full):
             self.transport.pause_reading()
         self.wake()
 

@@ -32,6 +32,7 @@ class WriteTurns:
 
 def write_now(transport: TlsTransport, data: bytes) -> bool:
     """Whether the kernel has it all. That stays so even if the caller then leaves at once."""
-    transport.notice_hang_up()
+    if not transport.is_reading():  # a write would seem to succeed even if the caller had left
+        transport.notice_hang_up()
     transport.write(data)
     return transport.blocked_since is None and not transport.is_closing()

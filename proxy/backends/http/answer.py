@@ -93,7 +93,7 @@ class AnswerReader(asyncio.Protocol):
 
     def not_http(self) -> None:
         """The app has sent what cannot be parsed, or what nobody asked for."""
-        self.fail(AppFault("the app's answer is not valid HTTP"))
+        self._break_off(AppFault("the app's answer is not valid HTTP"))
 
     def _bound_memory(self, received: int, had_body: bool) -> None:
         self._bytes_without_body = 0 if had_body else self._bytes_without_body + received
@@ -158,8 +158,10 @@ class AnswerReader(asyncio.Protocol):
         self._break_off(AppFault("the app closed the connection early"))
 
     def connection_lost(self, exc: Exception | None) -> None:
-        # Refusing an upload and closing resets the connection. No fee rests on where that ends.
-        if self.status >= 400 and not self.fault and self._ends_with_close():
+        # Closing with an upload unread resets the connection. A broken pipe shows that the app had
+        # ended its half before that, and no fee rests on where a refusal ends.
+        ended = isinstance(exc, BrokenPipeError) or self.status >= 400
+        if ended and self.status and not self.fault and self._ends_with_close():
             self.complete = True
         self._break_off(AppFault("the connection to the app broke"))
 
@@ -201,7 +203,8 @@ class AnswerReader(asyncio.Protocol):
         return body
 
     async def wait(self) -> None:
-        began = self._loop.time()
+        if self._holdups:
+            self._holdups.await_app(self._loop.time())
         while not self._pieces and not self.complete:
             if self.fault:
                 raise self.fault
@@ -209,4 +212,4 @@ class AnswerReader(asyncio.Protocol):
             self._waiter = self._loop.create_future()
             await self._waiter
         if self._holdups:
-            self._holdups.received(self._untaken_bytes, self._loop.time() - began)
+            self._holdups.received(self._untaken_bytes, self._loop.time())

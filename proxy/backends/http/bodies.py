@@ -15,6 +15,7 @@ _FOLDED = bytes.maketrans(
     string.ascii_lowercase.encode() + b" " * len(_SPACES) + b"//",
 )
 _FIRST_LINE = re.compile(rb"[ %b]*+([A-Za-z][^\n]*+|\Z)(\n?)" % _SPACES)
+_BLANK_LINE = re.compile(rb"[ %b]*(\n|\Z)" % _SPACES)
 
 
 def may_hold_request(body: bytes) -> bool:
@@ -27,3 +28,8 @@ def may_begin_with_request(start: bytes, whole: bool) -> bool:
     """`start` is the body, or as much of it as has arrived."""
     line = _FIRST_LINE.match(start)
     return line is not None and (not (whole or line[2]) or may_hold_request(line[1]))
+
+
+def begins_blank(body: bytes) -> bool:
+    """A server that finds a blank line in place of a request may close without a word."""
+    return _BLANK_LINE.match(body) is not None

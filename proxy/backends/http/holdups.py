@@ -17,6 +17,7 @@ class Holdups:
         self._awaiting_upload_since: float | None = None
         self._unread = 0.0
         self._unread_since: float | None = None
+        self._awaiting_app_since: float | None = None
         self._waited_since_unread = 0.0
         self._bytes_since_unread = 0
 
@@ -37,8 +38,12 @@ class Holdups:
         if pause >= _ALIVE_AFTER_WAIT_SECONDS:
             self._waited_since_unread, self._bytes_since_unread = 0.0, 0
 
-    def received(self, size: int, waited_seconds: float) -> None:
-        self._waited_since_unread += waited_seconds
+    def await_app(self, now: float) -> None:
+        self._awaiting_app_since = now
+
+    def received(self, size: int, now: float) -> None:
+        self._waited_since_unread += _since(self._awaiting_app_since, now)
+        self._awaiting_app_since = None
         self._bytes_since_unread += size
         if (
             self._waited_since_unread >= _ALIVE_AFTER_WAIT_SECONDS
@@ -47,6 +52,7 @@ class Holdups:
             self._unread, self._waited_since_unread, self._bytes_since_unread = 0.0, 0.0, 0
 
     def explain(self, fault: AppFault, now: float) -> None:
+        self.received(0, now)
         if self._awaiting_upload_since is not None:
             fault.upload_wait_seconds = self._upload_wait + now - self._awaiting_upload_since
         fault.unread_seconds = self._unread + _since(self._unread_since, now)

@@ -5,6 +5,7 @@ import socket
 from dataclasses import dataclass
 from functools import partial
 
+from tollhouse.proxy.backends.http.bodies import begins_blank
 from tollhouse.proxy.backends.http.connection import AppConnection
 from tollhouse.proxy.backends.http.idle import IdleConnections
 from tollhouse.proxy.config.settings import Limits
@@ -113,11 +114,12 @@ class Pool:
         if not connection.carried_body:
             self._idle.add_for_anyone(connection)
             return
-        if request.body:
+        if isinstance(body := request.body, bytes) and body:
             # An unread body would spoil even its own sender's next call.
             kind = hash((request.method, request.path, connection.status))
             if not self._reads_body.get(kind):
-                if kind in self._reads_body or (self._leaves_bodies and self._checked_enough()):
+                doubted = self._leaves_bodies if self._checked_enough() else begins_blank(body)
+                if doubted or kind in self._reads_body:
                     connection.drop()
                     return
                 if not self._checked_enough():

@@ -9,7 +9,7 @@ from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.shares.alerts import note_full
 from tollhouse.proxy.core.shares.usage import Owner, Ranking, Usage
 
-_LOOKED_AT = 32  # of an owner's holdings, to find one to cut
+_LOOKED_AT = 32  # of the owners, or of one's holdings, to find one to cut
 _LEAST_RESERVE = 16
 
 
@@ -47,7 +47,9 @@ class Holdings:
                 continue
             if usage.fits(owner, self._capacity, self._reserve):
                 return
-            if not self._cut(greatest, Standing.BUSY, holder):
+            if self._cut(greatest, Standing.BUSY, holder):
+                continue
+            if greatest == owner or not self._cut_another(owner, holder):
                 self.release(holder)
                 raise self._refused()
 
@@ -95,6 +97,17 @@ class Holdings:
         for holder in oldest:  # so that the next look is at others
             amounts[holder] = amounts.pop(holder)
         return False
+
+    def _cut_another(self, owner: Owner, newcomer: Holder) -> bool:
+        """When all that the greatest holds is paid for, others must not sit on the reserve."""
+        by_owner = self._by_owner
+        others = list(islice(by_owner, _LOOKED_AT))
+        for other in others:
+            by_owner[other] = by_owner.pop(other)  # so that the next look is at others
+        larger = [other for other in others if self._usage.exceeds(other, owner)]
+        return any(self._cut(other, Standing.IDLE, newcomer) for other in others) or any(
+            self._cut(other, Standing.BUSY, newcomer) for other in larger
+        )
 
     def _refused(self) -> Refusal:
         note_full(self._name, "refused")

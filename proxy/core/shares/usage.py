@@ -73,6 +73,11 @@ class Usage:
         within = self._within.get(owner[0])
         return within.amounts.get(owner[1], 0) if within else 0
 
+    def exceeds(self, one: Owner, other: Owner) -> bool:
+        """Whether one holds more than the other, in an app that holds no less."""
+        apps = self._apps.amounts
+        return self.held(one) > self.held(other) and apps[one[0]] >= apps[other[0]]
+
     def greatest(self, newcomer: Owner) -> Owner:
         """Whoever holds most in the app that holds most. A tie goes against the newcomer."""
         app = self._apps.greatest(newcomer[0])

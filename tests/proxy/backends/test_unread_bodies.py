@@ -114,6 +114,16 @@ def test_an_unread_json_body_spoils_nobodys_call(manager, app):
                 assert read_response(sock).body == target.encode()
 
 
+@pytest.mark.parametrize("blank", [b"\r\n", b" ", b"\n{}"])
+def test_nor_does_it_after_a_strangers_blank_body(deploy, manager_options, app, blank):
+    manager = deploy(**manager_options)
+    manager.request("POST", "/free", body=blank)
+    all_that_ran(app)
+    for _ in range(3):
+        manager.request("POST", "/free", manager.approval(), b'{"a": 1}')
+        assert manager.pay().body == b"/browse"
+
+
 def test_a_connection_that_carried_a_body_serves_only_that_caller(deploy):
     manager = deploy()
     with manager.connect() as one, manager.connect() as other:

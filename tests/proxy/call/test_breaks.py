@@ -3,7 +3,9 @@
 import contextlib
 import http.client
 import shutil
+import signal
 import socket
+import struct
 import subprocess
 import threading
 import time
@@ -60,14 +62,15 @@ def test_so_is_one_that_the_app_gives_up_on(manager):
     assert fees_at_rest(manager) == 1
 
 
-def test_an_app_that_garbles_its_answer_earns_nothing_even_then(manager):
+def test_even_if_it_writes_an_error_into_its_stream(manager):
+    error = b"HTTP/1.1 408 Request Timeout\r\n\r\n"
     take_result_and_wait(
-        manager, lambda seen: (time.sleep(5 * UPLOAD_WAIT_SECONDS), seen.send(b"zz\r\n"))
+        manager, lambda seen: (time.sleep(5 * UPLOAD_WAIT_SECONDS), seen.send(error))
     )
-    assert fees_at_rest(manager) == 0
+    assert fees_at_rest(manager) == 1
 
 
-def test_nor_does_one_that_we_stop(deploy):
+def test_but_not_if_we_stop_the_app(deploy):
     manager = deploy(limits={"drain_seconds": 0.5})
     take_result_and_wait(manager, lambda _: manager.admin("DELETE", "/api/v1/containers/browser"))
     assert fees_at_rest(manager) == 0
@@ -112,16 +115,20 @@ def test_a_reader_who_outwaits_the_apps_send_timeout_pays(deploy, nginx):
     assert fees_at_rest(manager) == 1
 
 
-def test_a_pause_that_the_app_outlived_does_not_make_its_later_crash_the_callers(manager):
+@pytest.mark.parametrize("further_pieces", [0, 10])
+def test_a_pause_that_the_app_outlived_does_not_make_its_later_crash_the_callers(
+    manager, further_pieces
+):
     caught_up = threading.Event()
 
     def script(seen):
         seen.start_stream()
         seen.chunk(bytes(30_000_000) + b"end")
         caught_up.wait(30)
-        for _ in range(10):
+        for _ in range(further_pieces):
             time.sleep(0.15)
             seen.chunk(b".")
+        time.sleep(0 if further_pieces else 1.5)
         seen.close()
 
     manager.app.script = script
@@ -149,3 +156,34 @@ def test_an_app_that_refuses_an_upload_and_closes_is_heard(manager, framing):
             answer = read_response(sock)
         assert (answer.status, answer.body) == (413, b"too large")
     assert manager.fees() == []
+
+
+def test_padding_that_the_app_never_reads_does_not_make_its_answer_free(manager):
+    def script(seen):
+        seen.send(b"HTTP/1.0 200 OK\r\n\r\npart")
+        time.sleep(0.15)
+        seen.send(b" and the end")
+        seen.sock.shutdown(socket.SHUT_WR)
+        seen.stream.close()
+        seen.sock.close()
+
+    manager.app.reads_body, manager.app.script = False, script
+    for _ in range(8):
+        with manager.begin(headers={"Content-Length": 30_000_000}, body=b"") as sock:
+            with contextlib.suppress(OSError):
+                sock.sendall(bytes(30_000_000))
+            assert read_response(sock).body == b"part and the end"
+    assert fees_at_rest(manager) == 8
+
+
+def test_a_reset_behind_unread_bytes_cancels_the_call(deploy):
+    manager, cancelled = deploy(), threading.Event()
+    manager.app.reads_body = False
+    manager.app.script = lambda seen: (seen.wait_for_hang_up(), cancelled.set())
+    with manager.begin(headers={"Content-Length": 1_000_000}, body=b"") as sock:
+        eventually(lambda: manager.app.requests)
+        manager.process.send_signal(signal.SIGSTOP)  # so that both are there at the next look
+        sock.sendall(b"more")
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    manager.process.send_signal(signal.SIGCONT)
+    assert cancelled.wait(10)

@@ -78,7 +78,7 @@ class Holder:
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_only_whoever_holds_most_is_cut_and_never_what_is_paid(seed):
+def test_whoever_holds_most_is_cut_first_and_never_what_is_paid(seed):
     chance, holding, cut, ended = random.Random(seed), [], [], Counter()
     holdings = Holdings("test", 200, lambda: Refusal(503, "full", ""))
     for _ in range(2000):
@@ -97,7 +97,16 @@ def test_only_whoever_holds_most_is_cut_and_never_what_is_paid(seed):
             assert held.total() > 200
             ended["refused"] += 1
         for victim in cut:
-            assert held.total() > 200 and holds_most(held, victim.owner)
+            assert held.total() > 200
+            if not holds_most(held, victim.owner):
+                greatest = [owner for owner in held if holds_most(held, owner)]
+                cuttable = {
+                    each.owner
+                    for each in holding
+                    if each is not new and each.standing() is not Standing.PAID
+                }
+                assert new.owner not in greatest and not cuttable.issuperset(greatest)
+                assert victim.standing() is Standing.IDLE or held[victim.owner] > held[new.owner]
             assert victim.standing() is not Standing.PAID
             held[victim.owner] -= victim.amount
             holding.remove(victim)

@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import time
 
 import pytest
 
@@ -93,6 +94,45 @@ def test_filling_the_connections_makes_no_stream_free(crowded):
                 stack.enter_context(crowded.connect(source=f"127.0.1.{number + 1}"))
     crowded.settle_down()
     assert sum(fee["caller_sub"] == "hog" for fee in crowded.fees()) == LIMIT
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"], ids=["idle", "slow"])
+def test_a_stranger_cannot_sit_on_the_reserve_behind_paid_streams(crowded, host):
+    def served():
+        with contextlib.suppress(OSError):
+            return everyone_else_is_served(crowded)
+
+    crowded.app.script = lambda seen: seen.start_stream() if "?" in seen.target else seen.answer()
+    with contextlib.ExitStack() as stack:
+        for _ in range(LIMIT):
+            sock = stack.enter_context(crowded.begin("/browse?s", crowded.approval(subject="hog")))
+            assert sock.recv(12) == b"HTTP/1.1 200"
+        for _ in range(LIMIT // 2):
+            with contextlib.suppress(OSError):
+                sock = stack.enter_context(crowded.connect(host, "127.0.0.2"))
+                target = "/free?s" if host == "localhost" else "/healthz"
+                sock.sendall(encode_request("GET", target, host=host))
+                sock.recv(12)
+        assert eventually(served, 8)
+
+
+def test_strangers_who_read_nothing_do_not_hold_up_the_management_api(deploy):
+    manager = deploy()
+    with contextlib.ExitStack() as stack:
+        for _ in range(2):
+            raw = socket.socket()
+            raw.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+            raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 200)
+            raw.connect(("127.0.0.1", manager.port))
+            sock = stack.enter_context(manager.tls.wrap_socket(raw, server_hostname="127.0.0.1"))
+            sock.settimeout(0.5)
+            with contextlib.suppress(OSError):
+                sock.sendall(encode_request("GET", "/x", host="127.0.0.1") * 2500)
+        answered = -1
+        while answered < (answered := len(manager.logged("request"))):
+            time.sleep(0.5)
+        assert 0 < answered < 5000
+        assert manager.request("GET", "/readyz", host="127.0.0.1").status == 401
 
 
 @pytest.mark.parametrize("signed_in", [False, True])

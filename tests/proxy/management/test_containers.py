@@ -179,6 +179,11 @@ def test_every_refusal_is_in_our_form(manager, method, target, status, code):
 def test_a_body_is_bounded_and_read_only_for_those_who_may_write(deploy):
     manager = deploy(limits={"management_body_bytes": 100_000})
     assert manager.admin("POST", CONTAINERS, {"name": "a" * 3_000_000}).code == "body_too_large"
+    with manager.connect("127.0.0.1") as sock:
+        too_long = {"Content-Length": 200_000, "Expect": "100-continue"}
+        too_long["Authorization"] = f"Bearer {manager.operator_token('manager')}"
+        sock.sendall(encode_request("POST", CONTAINERS, too_long, host="127.0.0.1"))
+        assert sock.recv(12) == b"HTTP/1.1 413"
     expecting = {"Content-Length": 50_000, "Expect": "100-continue"}
     with manager.connect("127.0.0.1") as sock:
         sock.sendall(encode_request("POST", CONTAINERS, expecting, host="127.0.0.1"))

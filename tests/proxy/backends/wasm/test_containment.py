@@ -11,6 +11,7 @@ import pytest
 from tests.support.components import ECHO, NOTHING, SPIN, component, from_text
 from tollhouse.proxy.backends.wasm import pool as pools
 from tollhouse.proxy.config.loads import Load, LoadError, Resources
+from tollhouse.proxy.config.settings import Limits
 from tollhouse.proxy.core.errors import AppFault
 from tollhouse.proxy.launcher.runtimes.base import Launch
 from tollhouse.proxy.launcher.runtimes.wasm import WasmRuntime
@@ -78,7 +79,9 @@ LOOKER = from_text("""(component
 class App:
     def __init__(self, target):
         self.guest = target.guest
-        self.pool = pools.Pool(target.app, target.guest, target.concurrency)
+        self.pool = pools.Pool(
+            target.app, target.guest, target.concurrency or Limits().wasm_concurrency
+        )
         self.names = [function["name"] for function in self.guest.compiled.exports.functions]
 
     async def call(self, name, **arguments):
