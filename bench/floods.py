@@ -28,6 +28,7 @@ from tests.support.mcp import APPROVED, PATH, tool_call
 from tollhouse.attestation.sealed.channel import MAX_ENVELOPE_BYTES
 
 JSON = {"Content-Type": "application/json"}
+NESTED = b'{"":' * 55 + b"0" + b"}" * 55
 LONGEST_SECONDS = 60  # of any flood
 Stream = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
@@ -155,6 +156,7 @@ FLOODS = (
         "4 MiB of as many keys as are allowed",
         costly(lambda: members(49_000, b'"%b"' % (b"x" * 70))),
     ),
+    Flood("127 KB of nested objects", costly(lambda: b"[%b]" % b",".join([NESTED] * 460))),
     Flood(
         "32 MCP uploads that never finish",
         never_finishing(32, lambda _: encode_request("POST", PATH, JSON, bytes(4 * MIB))),

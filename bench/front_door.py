@@ -10,7 +10,19 @@ from functools import cache, partial
 
 from bench import peers
 from bench.handshakes import new_connections
-from bench.rig import CORES, MIB, TOOLS, Door, Rig, Run, fresh_keys, median, print_table, varying
+from bench.rig import (
+    CORES,
+    MIB,
+    TOOLS,
+    Door,
+    Rig,
+    Run,
+    fresh_keys,
+    median,
+    print_table,
+    series_keys,
+    varying,
+)
 from tests.ledger.backlog import prefill
 from tests.support.manager import Manager, tool
 
@@ -104,7 +116,8 @@ def variations(rig: Rig, ours: Door, priced: Callable[..., Run]) -> Iterator[Cas
         return priced(ours, lua=many_tokens())
 
     yield Case("10,000 tokens, each seen before", remembered, caddy)
-    yield Case("With idempotency keys", lambda: priced(ours, lua=fresh_keys()), caddy)
+    yield Case("With our client's keys", lambda: priced(ours, lua=series_keys()), caddy)
+    yield Case("With other idempotency keys", lambda: priced(ours, lua=fresh_keys()), caddy)
     receipt = manager.approval() | {"X-Billing-Receipt": "request"}
     yield Case("With receipts", partial(priced, ours, headers=receipt), caddy)
 

@@ -228,6 +228,13 @@ def fresh_keys() -> str:
     return varying("Idempotency-Key", f'"{secrets.token_hex(12)}" .. n')
 
 
+def series_keys() -> str:
+    """As our client sends them. wrk cannot tell its connections apart, so 1,024 series take turns."""
+    series, last = secrets.token_hex(14), secrets.token_hex(16)
+    key = f'string.format("th1_{series}%04x_%d_{last}", n % 1024, math.floor(n / 1024))'
+    return varying("Idempotency-Key", key)
+
+
 def pull_all(manager: Manager, limit: int = 50_000) -> Iterator[dict[str, Any]]:
     """Pulls and acknowledges until the feed is empty."""
     page = manager.feed(f"limit={limit}")

@@ -21,7 +21,7 @@ from tollhouse.proxy.http.parser import Incoming, RequestParser
 from tollhouse.proxy.http.reply import HttpReply
 from tollhouse.proxy.http.shares import ConnectionShares
 from tollhouse.proxy.http.stream import CallerStream, Upload
-from tollhouse.proxy.http.turns import WriteTurns
+from tollhouse.proxy.http.turns import Turns
 from tollhouse.wire.sizes import KIB
 
 # Many clients write a body apart from its head. One that is whole can be checked before it is sent
@@ -42,7 +42,7 @@ class HttpServer:
     observe: Callable[[RequestRecord], None]
     limits: Limits
     shares: ConnectionShares
-    turns: WriteTurns = field(default_factory=WriteTurns)
+    turns: Turns = field(default_factory=Turns)
 
 
 class Connection(CallerStream):
@@ -56,7 +56,7 @@ class Connection(CallerStream):
         tls: SSL.Connection,
         on_closed: Callable[["Connection"], None],
     ) -> None:
-        super().__init__(sock, tls, RequestParser(self, server.limits), server.limits)
+        super().__init__(sock, tls, RequestParser(self, server.limits), server.limits, server.turns)
         self.address = address
         self.client = client_of(address)
         self.attestation = "none"
@@ -168,7 +168,7 @@ class Connection(CallerStream):
         """Returns whether the caller has promised to send nothing more."""
         began = perf_counter()
         context, request, server = incoming.context, incoming.request, self._server
-        reply = self._reply = HttpReply(self, incoming, server.turns)
+        reply = self._reply = HttpReply(self, incoming)
         server.turns.calls += 1
         if self._counted_as is _NEW:
             self._move_to(None)

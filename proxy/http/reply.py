@@ -1,5 +1,6 @@
 """Writes one response."""
 
+import asyncio
 import re
 from functools import lru_cache
 from http import HTTPStatus
@@ -8,7 +9,7 @@ import msgspec
 
 from tollhouse.proxy.http.parser import Incoming
 from tollhouse.proxy.http.stream import CallerStream, Upload
-from tollhouse.proxy.http.turns import WriteTurns, write_now
+from tollhouse.proxy.http.turns import write_now
 from tollhouse.wire.headers import Headers, render
 from tollhouse.wire.sizes import KIB
 from tollhouse.wire.tls import RECORD_BYTES
@@ -28,7 +29,6 @@ class HttpReply(msgspec.Struct, eq=False):
 
     _stream: CallerStream
     incoming: Incoming
-    _turns: WriteTurns
     _chunked: bool = False
     begun: bool = False  # whether its head may have left
     started: bool = False
@@ -64,10 +64,14 @@ class HttpReply(msgspec.Struct, eq=False):
         if self._chunked or len(body) > RECORD_BYTES:
             body, rest = b"", body
         transport, data = stream.transport, b"".join((lines, b"\r\n", body))
-        turns, self.begun = self._turns, True
-        if not (
-            await turns.write(transport, data) if turns.calls > 1 else write_now(transport, data)
-        ):
+        self.begun = True
+        if stream.turns.calls > 1:
+            written: asyncio.Future[bool] = stream.loop.create_future()
+            stream.turns.writes.add((transport, data, written))
+            sent = await written
+        else:
+            sent = write_now(transport, data)
+        if not sent:
             await stream.drain()
         self.started = True
         record.status = status

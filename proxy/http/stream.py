@@ -10,6 +10,7 @@ from tollhouse.proxy.core.deadlines import NEVER
 from tollhouse.proxy.core.errors import CallerGone, Refusal
 from tollhouse.proxy.core.leaf import Leaf
 from tollhouse.proxy.http.parser import Incoming, RequestParser
+from tollhouse.proxy.http.turns import Turns
 from tollhouse.wire.tls import TlsTransport
 
 
@@ -17,10 +18,16 @@ class CallerStream(asyncio.Protocol):
     leaf: Leaf
 
     def __init__(
-        self, sock: socket.socket, tls: SSL.Connection, parser: RequestParser, limits: Limits
+        self,
+        sock: socket.socket,
+        tls: SSL.Connection,
+        parser: RequestParser,
+        limits: Limits,
+        turns: Turns,
     ) -> None:
         self.gone = False
         self.limits = limits
+        self.turns = turns
         self.loop = asyncio.get_running_loop()
         self.busy = False
         self.closing = False  # no request is served after the current one
@@ -78,6 +85,13 @@ class CallerStream(asyncio.Protocol):
     # Reading.
 
     def data_received(self, data: bytes) -> None:
+        # A batch runs before the next read, so the bytes stay in order.
+        if self.turns.calls > self.busy:
+            self.turns.parses.add((self, data))
+        else:
+            self.parse(data)
+
+    def parse(self, data: bytes) -> None:
         parser = self.parser
         head_had_begun = parser.head_bytes
         parser.feed(data)
@@ -91,7 +105,7 @@ class CallerStream(asyncio.Protocol):
     def arrival(self) -> asyncio.Future[None]:
         """Asks for more input. The result is ready when some has come, or none ever will."""
         if self.parser.unparsed:
-            self.loop.call_soon(self.data_received, b"")
+            self.loop.call_soon(self.parse, b"")
         else:
             self.transport.resume_reading()
         self._arrived = arrived = self.loop.create_future()

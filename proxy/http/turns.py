@@ -1,33 +1,33 @@
-"""Lets the replies of one turn of the event loop leave together.
-
-Waking a process on another core, such as a gateway on this machine, costs about as much as the
-write itself. In a batch it is woken once.
-"""
+"""The steps that a worker's connections take in batches. A lone call does not wait for one."""
 
 import asyncio
+from typing import Protocol
 
+from tollhouse.proxy.core.batch import Batch
 from tollhouse.wire.tls import TlsTransport
 
 
-class WriteTurns:
+class Parsing(Protocol):
+    def parse(self, data: bytes) -> None: ...
+
+
+class Turns:
     def __init__(self) -> None:
-        self.calls = 0  # in flight. A lone one has nothing to wait for.
-        self._loop = asyncio.get_running_loop()
-        self._waiting: list[tuple[TlsTransport, bytes, asyncio.Future[bool]]] = []
+        self.calls = 0  # in flight
+        self.parses = Batch(_parse)
+        self.writes = Batch(_write)
 
-    def write(self, transport: TlsTransport, data: bytes) -> asyncio.Future[bool]:
-        """The result is that of `write_now`. If it is cancelled first, nothing is written."""
-        if not self._waiting:
-            self._loop.call_soon(self._write_all)
-        written = self._loop.create_future()
-        self._waiting.append((transport, data, written))
-        return written
 
-    def _write_all(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        for transport, data, written in waiting:
-            if not written.done():
-                written.set_result(write_now(transport, data))
+def _parse(item: tuple[Parsing, bytes]) -> None:
+    stream, data = item
+    stream.parse(data)
+
+
+def _write(item: tuple[TlsTransport, bytes, asyncio.Future[bool]]) -> None:
+    """The result is that of `write_now`. If it is cancelled first, nothing is written."""
+    transport, data, written = item
+    if not written.done():
+        written.set_result(write_now(transport, data))
 
 
 def write_now(transport: TlsTransport, data: bytes) -> bool:

@@ -75,7 +75,7 @@ class AnswerReader(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
 
-    def data_received(self, data: bytes) -> None:
+    def parse(self, data: bytes) -> None:
         pieces_before = len(self._pieces)
         try:
             if self.status == 101:

@@ -10,6 +10,7 @@ from typing import Protocol, cast
 from tollhouse.proxy.backends.http.answer import AnswerReader
 from tollhouse.proxy.backends.http.bodies import may_begin_with_request, may_hold_request
 from tollhouse.proxy.config.settings import Limits
+from tollhouse.proxy.core.batch import Batch
 from tollhouse.proxy.core.errors import AppFault, CallerGone, Refusal
 from tollhouse.proxy.core.exchange import BodyStream, Request
 from tollhouse.wire.sizes import KIB
@@ -25,8 +26,8 @@ _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 class Owner(Protocol):
     limits: Limits
-
-    def write_soon(self, transport: asyncio.Transport, data: bytes) -> None: ...
+    writes: "Batch[tuple[asyncio.Transport, bytes]]"
+    parses: "Batch[AppConnection]"
 
     def reuse(self, connection: "AppConnection", request: Request) -> None:
         """The exchange has ended cleanly."""
@@ -42,6 +43,7 @@ class AppConnection(AnswerReader):
         super().__init__(owner.limits)
         self.carried_body = False
         self._owner = owner
+        self._batched = b""
         self._writable: asyncio.Future[None] | None = None
         self._upload: asyncio.Task[None] | None = None
         self._last_words: socket.socket | None = None
@@ -75,12 +77,30 @@ class AppConnection(AnswerReader):
 
         head = start, header_lines, framing.encode(), b"\r\n"
         if isinstance(body, bytes) and len(body) <= _ONE_WRITE_BYTES and not suspect:
-            self._owner.write_soon(self.transport, b"".join((*head, body)))
+            self._owner.writes.add((self.transport, b"".join((*head, body))))
         else:
             self._keep_last_words()
             self.transport.write(b"".join(head))
             self._upload = self._loop.create_task(self._send_body(body))
         return self.expect_answer(request)
+
+    def data_received(self, data: bytes) -> None:
+        if self._batched:
+            self.parse_batched()
+        elif not (self.status or self.complete):  # bytes that nobody awaits are judged at once
+            self._batched = data
+            self._owner.parses.add(self)
+            return
+        self.parse(data)
+
+    def parse_batched(self) -> None:
+        if data := self._batched:
+            self._batched = b""
+            self.parse(data)
+
+    def eof_received(self) -> None:
+        self.parse_batched()
+        super().eof_received()
 
     def tunnel_opened(self) -> None:
         if self.request:
@@ -150,7 +170,7 @@ class AppConnection(AnswerReader):
             while not (self.complete or self.fault):
                 if not (data := sock.recv(256 * KIB, socket.MSG_DONTWAIT)):
                     return
-                self.data_received(data)
+                self.parse(data)
 
     def _forget_last_words(self) -> None:
         if sock := self._last_words:
@@ -158,6 +178,7 @@ class AppConnection(AnswerReader):
             sock.close()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self.parse_batched()
         if exc and self._last_words:
             self._read_last_words(self._last_words)
         self._forget_last_words()

@@ -9,6 +9,7 @@ from tollhouse.proxy.backends.http.bodies import begins_blank
 from tollhouse.proxy.backends.http.connection import AppConnection
 from tollhouse.proxy.backends.http.idle import IdleConnections
 from tollhouse.proxy.config.settings import Limits
+from tollhouse.proxy.core.batch import Batch
 from tollhouse.proxy.core.deadlines import Deadlines
 from tollhouse.proxy.core.errors import AppFault
 from tollhouse.proxy.core.exchange import Answer, Request
@@ -37,6 +38,8 @@ class HttpTarget:
 class Pool:
     def __init__(self, target: HttpTarget, limits: Limits) -> None:
         self.limits = limits
+        self.writes = Batch(_write)
+        self.parses = Batch(AppConnection.parse_batched)
         self._target = target
         self._loop = asyncio.get_running_loop()
         self._deadlines = Deadlines(min(limits.first_byte_seconds, limits.stall_seconds))
@@ -44,7 +47,6 @@ class Pool:
         self._idle = IdleConnections[AppConnection]()
         self._reads_body: dict[Kind, bool] = {}
         self._leaves_bodies = False
-        self._outgoing: list[tuple[asyncio.Transport, bytes]] = []
         self._opened = 0, 0  # a second of the loop's time, and how many in it
         self._closed = False
 
@@ -97,18 +99,6 @@ class Pool:
 
     # Called by the connections.
 
-    def write_soon(self, transport: asyncio.Transport, data: bytes) -> None:
-        """The requests of one turn leave together, so the app is woken once and not for each."""
-        if not self._outgoing:
-            self._loop.call_soon(self._write_all)
-        self._outgoing.append((transport, data))
-
-    def _write_all(self) -> None:
-        outgoing, self._outgoing = self._outgoing, []
-        for transport, data in outgoing:
-            if not transport.is_closing():
-                transport.write(data)
-
     def reuse(self, connection: AppConnection, request: Request) -> None:
         connection.deadline = self._loop.time() + _IDLE_SECONDS
         if not connection.carried_body:
@@ -140,6 +130,12 @@ class Pool:
     def lose(self, connection: AppConnection) -> None:
         self._connections.discard(connection)
         self._deadlines.forget(connection)
+
+
+def _write(item: tuple[asyncio.Transport, bytes]) -> None:
+    transport, data = item
+    if not transport.is_closing():
+        transport.write(data)
 
 
 def _unix(address: str) -> socket.socket:
