@@ -8,7 +8,9 @@ Fees are added up by `total` and `+`, which round past 2^53, as only calls that 
 go. `sum` would fail there, and so let an owner's own calls stop the feed.
 """
 
+import contextlib
 import secrets
+from collections.abc import Iterator
 from dataclasses import dataclass
 from sqlite3 import Connection
 
@@ -74,28 +76,34 @@ def count_queued(connection: Connection, batch: FeeBatch) -> None:
         )
 
 
-def count_acknowledged(connection: Connection, last: int) -> None:
-    """Before the fees up to `last` are dropped from the ring."""
+@contextlib.contextmanager
+def acknowledging(connection: Connection, last: int) -> Iterator[None]:
+    """Around the dropping of the fees up to `last`.
+
+    It writes only afterwards, since on a full disk the room that they leave is all there is.
+    """
     if not _progress(connection).heard:
+        yield
         return
     ends = "SELECT (SELECT min(seq) FROM fees), (SELECT max(seq) FROM fees)"
     oldest, newest = connection.execute(ends).fetchone()
-    if last - oldest < newest - last:
-        _move(connection, oldest, last, 1)
-        return
-    # Few fees remain, as is usual, and reading a fee is the cost. So all move, and those go back.
-    connection.execute(
-        f"""INSERT INTO acknowledged SELECT payer, credits FROM queued WHERE {_NOT_THE_OWNERS}
-            ON CONFLICT (payer) {_ADDING}"""
-    )
-    connection.execute("DELETE FROM queued")  # and with it any error of rounding
-    _move(connection, last + 1, newest, -1)
-
-
-def _move(connection: Connection, first: int, last: int, sign: int) -> None:
-    """These fees, from `queued` to `acknowledged`, or with a `sign` of -1 the other way."""
+    # Reading a fee is the cost. So if few remain, as is usual, all move, and those go back.
+    few_remain = newest - last <= last - oldest
+    read = (-1, last + 1, newest) if few_remain else (1, oldest, last)
     query = f"SELECT json_group_array(json_array(payer, app, credits * ?)) FROM ({_FEES_BY_PAYER})"
-    moved = connection.execute(query, (sign, first, last)).fetchone()
+    [moved] = connection.execute(query, read).fetchone()
+    yield
+    if few_remain:
+        connection.execute(
+            f"""INSERT INTO acknowledged SELECT payer, credits FROM queued WHERE {_NOT_THE_OWNERS}
+                ON CONFLICT (payer) {_ADDING}"""
+        )
+        connection.execute("DELETE FROM queued")  # and with it any error of rounding
+    _move(connection, moved)
+
+
+def _move(connection: Connection, moved: str) -> None:
+    """These credits, from `queued` to `acknowledged`, or if they are negative the other way."""
     for statement in (
         f"""INSERT INTO acknowledged SELECT payer, credits FROM moved WHERE {_NOT_THE_OWNERS}
             ON CONFLICT (payer) {_ADDING}""",
@@ -108,7 +116,7 @@ def _move(connection: Connection, first: int, last: int, sign: int) -> None:
                     SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]'),
                         json_extract(value, '$[2]') FROM json_each(?)
                 ) {statement}""",
-            moved,
+            (moved,),
         )
 
 

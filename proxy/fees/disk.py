@@ -4,7 +4,6 @@ On a full disk SQLite cannot even delete, since a change goes to its log first. 
 space back. Once that is spent, the database may not grow until the file can be made again.
 """
 
-import contextlib
 import os
 import shutil
 import sqlite3
@@ -55,9 +54,13 @@ class Disk:
         size = self._reserve_bytes
         if self._reserve.exists() or shutil.disk_usage(self._database.parent).free < 3 * size:
             return
-        with contextlib.suppress(OSError), self._reserve.open("wb") as file:
-            if sys.platform == "linux":
-                os.posix_fallocate(file.fileno(), 0, size)
+        try:
+            with self._reserve.open("wb") as file:
+                if sys.platform == "linux":
+                    os.posix_fallocate(file.fileno(), 0, size)
+        except OSError:
+            self._reserve.unlink(missing_ok=True)  # a short one would pass for the whole
+            return
         self._spent = False
         self._limit_growth(connection)
 

@@ -68,8 +68,8 @@ def drop_some(connection: Connection, epoch: str, last: int) -> bool:
     query = "SELECT app, count(*) FROM fees WHERE seq <= ? GROUP BY app"
     for app, count in connection.execute(query, (end,)).fetchall():
         _count(connection, app, -count)
-    balances.count_acknowledged(connection, end)
-    connection.execute("DELETE FROM fees WHERE seq <= ?", (end,))
+    with balances.acknowledging(connection, end):
+        connection.execute("DELETE FROM fees WHERE seq <= ?", (end,))
     return end < last
 
 

@@ -1,13 +1,19 @@
 """Fees keep a reserve of the disk, and a full one heals."""
 
 import contextlib
+import errno
+import os
+import sqlite3
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from tests.support.manager import eventually
+from tests.support.platform import Platform
 from tests.support.shared import unavailable
+from tollhouse.ledger import Ledger
+from tollhouse.proxy.fees.disk import Disk
 
 MOUNT = 'mount -t tmpfs -o size=8m none "$0" && echo && read _'
 
@@ -81,6 +87,44 @@ def test_so_does_acknowledging_fees(on_small_disk):
     manager.acknowledge_all()
     eventually(lambda: manager.pay().status == 200)
     assert set(pay_many(manager, 50)) == {200}
+
+
+@pytest.mark.parametrize("page_size", [150, 1000])
+def test_also_with_prepayment_and_many_payers(on_small_disk, tmp_path_factory, page_size):
+    start, disk = on_small_disk
+    manager = start()
+    with Ledger(tmp_path_factory.mktemp("ledger") / "ledger.db") as ledger:
+        platform = Platform(ledger, manager)
+        ledger.set_default_overdraft(10**9)
+        platform.pull()
+        payers = (manager.approval(subject=f"{number:036}") for number in range(400))
+        assert {manager.pay(headers=payer).status for payer in payers} == {200}
+        manager.restart()
+        fill(disk)
+        eventually(lambda: manager.pay().status == 503)
+        assert platform.pull(page_size=page_size).settled >= 400
+        eventually(lambda: manager.pay().status == 200)
+        assert set(pay_many(manager, 50)) == {200}
+
+
+def test_a_reserve_that_cannot_be_made_stays_spent(tmp_path, monkeypatch):
+    def no_room(descriptor, *_):
+        os.write(descriptor, b"part")
+        raise OSError(errno.ENOSPC, "no room")
+
+    disk, reserve = Disk(tmp_path / "fees.db"), tmp_path / "fees.reserve"
+    with contextlib.closing(sqlite3.connect(tmp_path / "fees.db")) as store:
+        store.execute("CREATE TABLE first (value)")
+        disk.spend_reserve(store)
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "posix_fallocate", no_room)
+            disk.keep_reserve(store)
+        assert not reserve.exists()
+        with pytest.raises(sqlite3.OperationalError, match="full"):
+            store.execute("CREATE TABLE second (value)")
+        disk.keep_reserve(store)
+        assert reserve.stat().st_size > 4
+        store.execute("CREATE TABLE second (value)")
 
 
 def test_the_manager_starts_on_a_full_one(on_small_disk):
