@@ -1,7 +1,8 @@
 """Idempotency keys, as SQL. This runs on the database's thread, and sees only hashes of them.
 
 No key is evicted early, or its call could be charged twice. A series has one row, for its latest
-key: every lower number has been answered, and so is never run again.
+key: every lower number has been answered, and so is never run again. The first format knew no
+series, so a key of one may instead have an ordinary row, which then decides.
 """
 
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from tollhouse.proxy.fees.shares import StoredShares, owner_of
 ROW_BYTES = 250  # with its indexes
 _LEAST_RESERVE = 1000
 _FREED = ""  # in place of a call's id, in the row of a series whose latest key may be used again
+_FIRST_FORMATS_OWNER = "", 0  # of every row that it left; see `schema.py`
 _ID_BYTES, _FINGERPRINT_BYTES = 32, 16
 _HELD = "id = ? AND call_id = ?"
 _TAKE_OVER = """ON CONFLICT (id) DO UPDATE SET (call_id, request, expires, number)
@@ -29,13 +31,15 @@ class TooManyKeys:
 
 
 def find(connection: Connection, key: KeyName) -> KeyHolder | None:
-    query = "SELECT call_id, request, number FROM keys WHERE id = ?"
-    row = connection.execute(query, (key.series or key.id,)).fetchone()
+    query = """SELECT id = ?1 AS ordinary, call_id, request, number FROM keys WHERE id IN (?1, ?2)
+               ORDER BY ordinary DESC"""
+    row = connection.execute(query, (key.id, key.series)).fetchone()
     if row is None:
         return None
-    call_id, request, number = row
-    if key.series is None:
-        return KeyHolder(call_id, request, kept.fetch(connection, _answer_name(key, call_id)))
+    ordinary, call_id, request, number = row
+    if ordinary:
+        name = _answer_name(KeyName(key.id), call_id)
+        return KeyHolder(call_id, request, kept.fetch(connection, name))
     if number < key.number or (number == key.number and call_id == _FREED):
         return None
     if content := kept.fetch(connection, _answer_name(key, call_id)):
@@ -67,9 +71,14 @@ class KeysTable:
         self, connection: Connection, claims: Sequence[Claim], expires: float
     ) -> list[KeyHolder | TooManyKeys | None]:
         """For each, None if the claimant now has the key."""
-        least_free = _least_free_numbers(connection, claims)
+        ids = [claim.key.series or claim.key.id for claim in claims]
+        if self.shares.usage.held(_FIRST_FORMATS_OWNER):
+            ids += [claim.key.id for claim in claims if claim.key.series]
+        least_free = _least_free_numbers(connection, ids)
         rows, granted = [], set()
         for claim in claims:
+            if claim.key.series and claim.key.id in least_free:
+                continue
             row, owner = claim.key.series or claim.key.id, owner_of(claim.app, claim.payer)
             number = claim.key.number
             if number >= least_free[row] if row in least_free else self._add(owner):
@@ -115,11 +124,11 @@ class KeysTable:
         return self.shares.expire_some(connection, "keys", "1", "expires < ?", now)
 
 
-def _least_free_numbers(connection: Connection, claims: Sequence[Claim]) -> dict[bytes, int]:
+def _least_free_numbers(connection: Connection, rows: list[bytes]) -> dict[bytes, int]:
     """For each row that exists, the lowest number that may take it. An ordinary key is number 0."""
     found: dict[str, int] = {}
-    for start in range(0, len(claims), ROWS_AT_ONCE):
-        ids = [each.key.series or each.key.id for each in claims[start : start + ROWS_AT_ONCE]]
+    for start in range(0, len(rows), ROWS_AT_ONCE):
+        ids = rows[start : start + ROWS_AT_ONCE]
         query = f"""SELECT json_group_object(hex(id), number + (call_id != ?)) FROM keys
                     WHERE id IN ({",".join("?" * len(ids))})"""
         found |= msgspec.json.decode(connection.execute(query, (_FREED, *ids)).fetchone()[0])
