@@ -18,8 +18,7 @@ class StoredKeys:
 
     async def claim_key(self, claim: Claim) -> KeyHolder | None:
         holder = await self._store.write_together(self._claim_all, claim)
-        if isinstance(holder, KeyHolder) and holder.answer is None:
-            await self._store.collect(holder.call_id)
+        if isinstance(holder, KeyHolder) and await self._asked_after(holder):
             holder = await self._store.write_together(self._claim_all, claim)
         if isinstance(holder, keys.TooManyKeys):
             message = "too many idempotency keys are stored: retry later, or without a key"
@@ -28,10 +27,16 @@ class StoredKeys:
 
     async def find_key(self, key: KeyName) -> KeyHolder | None:
         holder = await self._store.read(partial(keys.find, key=key))
-        if holder and holder.answer is None:
-            await self._store.collect(holder.call_id)
+        if holder and await self._asked_after(holder):
             return await self._store.read(partial(keys.find, key=key))
         return holder
+
+    async def _asked_after(self, holder: KeyHolder) -> bool:
+        """Whether there may now be more to find. A released key names no call to ask about."""
+        if holder.answer is not None or not holder.call_id:
+            return False
+        await self._store.collect(holder.call_id)
+        return True
 
     async def keep_owed(self, ending: KeyEnding) -> bool:
         try:

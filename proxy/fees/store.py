@@ -112,14 +112,18 @@ class FeeStore:
 
     # Writing.
 
-    async def collect(self, call_id: str = "") -> None:
+    async def collect(self, call_id: str | None = None) -> None:
         """Has every worker, or that call's, hand in what it holds, so the next read sees it."""
 
         async def ask(borrower: Borrower) -> None:
             with contextlib.suppress(PeerGone):
                 await borrower.hand_in()
 
-        asked = [each for n, each in self._borrowers.items() if call_id[:2] in ("", worker_mark(n))]
+        asked = [
+            borrower
+            for worker, borrower in self._borrowers.items()
+            if call_id is None or call_id.startswith(worker_mark(worker))
+        ]
         await asyncio.gather(*map(ask, asked))
 
     def submit(self, worker: int, records: Records) -> None:

@@ -12,6 +12,8 @@ import pytest
 import tollhouse
 from tests.support.crowds import abandon, slow_when_asked, with_other_app
 from tests.support.manager import encode_request, eventually, read_response
+from tests.support.platform import Platform
+from tollhouse.ledger import Ledger
 from tollhouse.wire.keys import new_series, series_key
 
 
@@ -148,3 +150,18 @@ def test_neither_a_strangers_refusal_nor_a_receipt_troubles_other_workers(deploy
                 encode_request("GET", f"/__privasys/receipts/{call_id}", manager.approval())
             )
             assert read_response(sock).status == 200
+
+
+def test_nor_does_a_repeat_by_a_payer_with_no_credit(deploy, tmp_path):
+    manager = deploy(workers=2, limits={"stored_answer_bytes": 1, "drain_seconds": 0.1})
+    with Ledger(tmp_path / "ledger.db") as ledger:
+        Platform(ledger, manager).fund(payer=10_000)
+    stopped = manager.logged("worker_started")[0]["pid"]
+    series = new_series()
+    keys = [series_key(series, number) for number in range(3)]
+    os.kill(stopped, signal.SIGSTOP)
+    try:
+        assert [keyed(manager, key).status for key in keys] == [200, 200, 402]
+        assert [keyed(manager, key).status for key in keys] == [409, 409, 402]
+    finally:
+        os.kill(stopped, signal.SIGCONT)
