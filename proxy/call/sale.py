@@ -63,12 +63,14 @@ class Seller:
             reply = presented(request, reply)
             if sent_key is not None:
                 key = Key(sent_key, payer, app.name)
-                claimant = KeyedCall(reply, request, key, call_id, request_hash, self._kept_bytes)
-                if holder := await claimant.claim(self._keys):
+                # Set first: the hub may grant a claim whose call is cancelled before it hears so.
+                keyed = KeyedCall(reply, request, key, call_id, request_hash, self._kept_bytes)
+                if holder := await keyed.claim(self._keys):
+                    keyed = None
                     kept = await key.kept_for_repeat(holder, request_hash)
                     await replay(kept, request, request_hash, to_caller)
                     return
-                reply = keyed = claimant
+                reply = keyed
             await _dispatch(backend, price, fee, request, header_lines, reply, outcome)
         finally:
             outcome.copied = keyed is not None and keyed.copied

@@ -1,0 +1,122 @@
+"""Keys in the real store: across an upgrade, among workers, and when a claimant is cancelled."""
+
+import asyncio
+import contextlib
+import socket
+import sqlite3
+import time
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+from tollhouse.proxy.call.idempotency import Key
+from tollhouse.proxy.call.sale import Seller
+from tollhouse.proxy.config.settings import Limits
+from tollhouse.proxy.core.call_ids import call_ids
+from tollhouse.proxy.core.exchange import Context, Request
+from tollhouse.proxy.core.link import Link
+from tollhouse.proxy.core.messages import Claim, KeyHolder, KeyName
+from tollhouse.proxy.fees.key_store import StoredKeys
+from tollhouse.proxy.fees.recorder import FeeRecorder
+from tollhouse.proxy.fees.schema import MIGRATIONS
+from tollhouse.proxy.fees.store import FeeStore
+from tollhouse.proxy.run.remotes import RemoteFeeRing, RemoteKeyStore
+
+
+@contextlib.asynccontextmanager
+async def opened(path):
+    store = FeeStore(path, 10, Limits(), "issuer")
+    await store.open()
+    try:
+        yield store, StoredKeys(store)
+    finally:
+        await store.close()
+
+
+def claim(number, worker=0):
+    key = KeyName(b"key %d" % number, b"series", number)
+    return Claim(key, next(call_ids(worker)), b"request", "app", "payer")
+
+
+@pytest.mark.parametrize("answer", [b"answer", None])
+async def test_a_series_key_that_the_first_format_stored_is_still_held(tmp_path, answer):
+    with contextlib.closing(sqlite3.connect(tmp_path / "fees.db")) as old, old:
+        old.executescript(f"{MIGRATIONS[0]} PRAGMA user_version = 1;")
+        expires = time.time() + Limits().stored_answer_seconds
+        old.execute("INSERT INTO keys VALUES (?, 'first', ?, ?)", (b"key 3", b"request", expires))
+        if answer:
+            row = b"answer first", expires, answer
+            old.execute("INSERT INTO kept VALUES (?, 0, ?, 6, ?)", row)
+    first = KeyHolder("first", b"request", answer)
+    async with opened(tmp_path / "fees.db") as (_, keys):
+        assert await keys.claim_key(claim(3)) == first
+        for other in (2, 4):  # the series' own row, below it and then above
+            together = await asyncio.gather(*(keys.claim_key(claim(n)) for n in (other, 3)))
+            assert together == [None, first]
+            assert await keys.find_key(claim(3).key) == first
+
+
+async def test_only_the_worker_of_a_keys_call_is_asked_about_it(tmp_path):
+    asked = Counter()
+
+    class Counting(FeeRecorder):
+        async def hand_in(self):
+            asked[self.worker] += 1
+            await super().hand_in()
+
+    async with opened(tmp_path / "fees.db") as (store, keys):
+        for worker in range(3):
+            store.join(worker, Counting(worker, store, 10))
+        assert await keys.claim_key(running := claim(5, worker=1)) is None
+        for number, holder, expected in (
+            (1, KeyHolder("", None), {}),
+            (5, KeyHolder(running.call_id, b"request"), {1: 2}),
+        ):
+            assert await keys.find_key(claim(number).key) == holder
+            assert await keys.claim_key(claim(number)) == holder
+            assert asked == expected
+
+
+@contextlib.asynccontextmanager
+async def across_a_link(store, keys):
+    loop = asyncio.get_running_loop()
+    ends = [(await loop.create_unix_connection(Link, sock=end))[1] for end in socket.socketpair()]
+    hub, worker = ends
+    hub.serve(RemoteFeeRing, store)
+    hub.serve(RemoteKeyStore, keys)
+    try:
+        yield RemoteFeeRing(worker), RemoteKeyStore(worker)
+    finally:
+        for end in ends:
+            end.close()
+            await end.closed
+
+
+@pytest.mark.parametrize("linked", [False, True])
+async def test_a_call_that_is_cancelled_while_it_claims_frees_its_key(tmp_path, linked):
+    async with opened(tmp_path / "fees.db") as (store, _):
+        grant = store.tables.claim
+        loop = asyncio.get_running_loop()
+
+        def cancel_and_grant(connection, claims):
+            loop.call_soon_threadsafe(sale.cancel)
+            return grant(connection, claims)
+
+        store.tables.claim = cancel_and_grant
+        hub = store, StoredKeys(store)
+        async with across_a_link(*hub) if linked else contextlib.nullcontext(hub) as (ring, asked):
+            recorder = FeeRecorder(0, ring, 10)
+            app = SimpleNamespace(
+                name="app", image_digest="", workload=SimpleNamespace(manifest_hash=b"")
+            )
+            context = Context(SimpleNamespace(time=None), None)
+            request = Request("POST", "/", [(b"Idempotency-Key", b"key")], b"", None, context)
+            seller = Seller(recorder, asked, "issuer", Limits())
+            sale = asyncio.create_task(
+                seller.sell(app, None, "tool", None, "payer", request, b"", None)
+            )
+            with pytest.raises(asyncio.CancelledError):
+                await sale
+            await recorder.hand_in()
+            assert await asked.find_key(Key(b"key", "payer", "app").name) is None
