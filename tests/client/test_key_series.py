@@ -2,7 +2,6 @@
 
 import random
 import threading
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -84,13 +83,56 @@ def too_long(manager, client):
 
 def broken(manager, client):
     manager.app.script = lambda seen: (seen.start_stream(), seen.chunk(b"1"))
-    with pytest.raises(OutcomeUnknown) as caught:
-        client.call("browse", timeout=0.3)
-    manager.app.requests[-1].close()
+    with client.stream("POST", "/browse") as answer:
+        manager.app.requests[-1].close()  # while the caller waits, so the socket is still open
+        with pytest.raises(OutcomeUnknown) as caught:
+            answer.read()
     return caught.value
 
 
-@pytest.mark.parametrize("ending", [failed, refused, unread, too_long, broken])
+def long_failure(manager, client):
+    manager.app.script = lambda seen: seen.answer(500)
+    return too_long(manager, client)
+
+
+@pytest.mark.parametrize("ending", [failed, refused])
+def test_a_whole_failure_goes_on_and_its_retry_runs_after_later_calls(manager, client, ending):
+    series, _ = place(client.call("browse"))
+    failure = ending(manager, client)
+    manager.app.reset()
+    assert place(client.call("browse")) == (series, 2)
+    retry = client.call("browse", idempotency_key=failure.idempotency_key)
+    assert (retry.status, place(retry), len(manager.fees())) == (200, (series, 3), 3)
+
+
+def test_a_call_that_the_app_dropped_goes_on_and_is_never_run_again(manager, client):
+    manager.app.script = lambda seen: seen.close()
+    dropped = client.call("browse")
+    assert dropped.refusal == "app_failed"
+    manager.app.reset()
+    assert place(client.call("browse")) == (place(dropped)[0], 1)
+    assert client.call("browse", idempotency_key=dropped.idempotency_key).status == 409
+    assert len(manager.app.requests) == len(manager.fees()) == 1
+
+
+def test_a_series_that_another_has_overtaken_is_abandoned(manager, client):
+    series, _ = place(client.call("browse"))
+    client.call("browse", idempotency_key=series_key(series.decode(), 5))
+    assert client.call("browse").refusal == "idempotency_conflict"
+    other, number = place(client.call("browse"))
+    assert (other != series, number) == (True, 0)
+
+
+def test_failures_do_not_fill_the_table_of_keys(deploy, settings):
+    manager = deploy(limits={"stored_keys": 2})
+    manager.app.script = lambda seen: seen.answer(int(seen.body))
+    statuses = [200, 404] * 10
+    with Client(manager.url, **settings(manager)) as client:
+        assert [client.request("POST", "/browse", json=n).status for n in statuses] == statuses
+    assert len(manager.fees()) == 10
+
+
+@pytest.mark.parametrize("ending", [unread, too_long, long_failure, broken])
 def test_any_other_ending_abandons_the_series(manager, client, ending):
     series, _ = place(client.call("browse"))
     assert place(ending(manager, client)) == (series, 1)
@@ -113,24 +155,24 @@ def test_an_unknown_outcome_can_be_retried_after_later_calls(manager, client):
     assert place(client.call("browse")) == (later[0][0], 2)
 
 
-def test_a_users_key_is_never_continued(client):
+def test_a_users_key_is_never_continued(manager, client):
     key = series_key(theirs := new_series(), 0)
     assert client.call("browse", idempotency_key=key).idempotency_key == key
+    manager.app.script = lambda seen: seen.answer(500)
+    assert client.call("browse", idempotency_key="mine").idempotency_key == "mine"
+    manager.app.reset()
     series, number = place(client.call("browse"))
     assert (series != theirs.encode(), number) == (True, 0)
 
 
-def test_threads_never_share_a_number_or_go_on_after_a_failure(manager, client):
+def test_threads_never_share_a_number(manager, client):
     generator = random.Random(0)
     statuses = [generator.choice([200] * 9 + [500]) for _ in range(120)]
     manager.app.script = lambda seen: seen.answer(int(seen.body))
     with ThreadPoolExecutor(6) as threads:
         answers = list(threads.map(lambda n: client.request("POST", "/browse", json=n), statuses))
-    by_series = defaultdict(list)
-    for answer in sorted(answers, key=place):
-        by_series[place(answer)[0]].append(answer)
-    for calls in by_series.values():
-        assert [place(call)[1] for call in calls] == list(range(len(calls)))
-        assert all(call.charged for call in calls[:-1])
-    assert len(by_series) <= 6 + statuses.count(500)
+    assert [answer.status for answer in answers] == statuses
+    places = [place(answer) for answer in answers if answer.ok]
+    assert len(set(places)) == len(places)
+    assert len(dict(places)) <= 6
     assert len(manager.fees()) == statuses.count(200)

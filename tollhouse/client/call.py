@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from functools import partial
 
 import msgspec
 
@@ -14,7 +15,7 @@ from tollhouse.client.errors import (
     OutcomeUnknown,
     describe,
 )
-from tollhouse.client.key_series import IdleSeries, SeriesKey
+from tollhouse.client.key_series import IdleSeries, SeriesKey, is_spare
 from tollhouse.client.messages import WALLET_PROOF, Message, Origin, header_line
 from tollhouse.client.options import RequestOptions, check_names, checked_timeout
 from tollhouse.client.receipt_checker import ReceiptChecker
@@ -206,17 +207,20 @@ class Call:
     def _stream(
         self, lease: Lease, head: AnswerHead, checker: ReceiptChecker | None
     ) -> AsyncStream:
-        outcome = Outcome(head.status, head.headers, lease.attestation, self._key)
+        refusal = head.headers.get("X-Tollhouse-Refusal")
+        shown = None if self._own_key and is_spare(head.status, refusal) else self._key
+        outcome = Outcome(head.status, head.headers, lease.attestation, shown)
         if self._wants_receipt:
             outcome.bundle = "the call was not charged"
-        answer = AsyncStream(outcome, lease, self._hold, checker, self._fetch, self._release_key)
+        release = partial(self._release_key, refusal)
+        answer = AsyncStream(outcome, lease, self._hold, checker, self._fetch, self._key, release)
         if self._hold and head.repeated and answer.replayed:
             self._hold.unknown()  # its fee may be the first copy's, and not an earlier call's
         return answer
 
-    def _release_key(self) -> None:
+    def _release_key(self, refusal: str | None) -> None:
         if self._own_key:
-            self._caller.idle_series.give_back_answered(self._own_key)
+            self._caller.idle_series.give_back_answered(self._own_key, refusal)
 
     async def _fetch(self, path: str) -> Response:
         """As the payer, who may have been named by a header of this call's own."""

@@ -4,6 +4,19 @@ from dataclasses import dataclass
 
 from tollhouse.wire.keys import LAST_NUMBER, new_series, series_key
 
+# Refusals that leave the key's fate open: another call may hold it, and may yet be charged.
+_UNSETTLED = ("idempotency_conflict", "idempotency_mismatch", "sealed_duplicate", "internal_error")
+# Those after which the app may have done the work, so that a retry gets 409, released or not.
+_MAY_HAVE_RUN = ("app_failed", "app_timeout")
+
+
+def is_spare(status: int, refusal: str | None) -> bool:
+    """Whether the call failed, and a retry should run.
+
+    The user is not shown such a key: once its series went on, a retry under it would get 409.
+    """
+    return not 200 <= status < 300 and refusal not in _UNSETTLED + _MAY_HAVE_RUN
+
 
 @dataclass(frozen=True, slots=True)
 class SeriesKey:
@@ -28,7 +41,7 @@ class IdleSeries:
     def give_back_unsent(self, key: SeriesKey) -> None:
         self._stack.append((key.series, key.number))
 
-    def give_back_answered(self, key: SeriesKey) -> None:
-        """Only once the caller has the whole of a charged 2xx answer."""
-        if key.number < LAST_NUMBER:
+    def give_back_answered(self, key: SeriesKey, refusal: str | None) -> None:
+        """Only once the caller has the whole answer."""
+        if key.number < LAST_NUMBER and refusal not in _UNSETTLED:
             self._stack.append((key.series, key.number + 1))

@@ -25,6 +25,7 @@ class AsyncStream(Head):
         hold: Hold | None,
         checker: ReceiptChecker | None,
         fetch: Callable[[str], Awaitable[Response]],
+        key: str | None,
         release_key: Callable[[], None],
     ) -> None:
         super().__init__(outcome)
@@ -32,6 +33,7 @@ class AsyncStream(Head):
         self._hold = hold
         self._checker = checker
         self._fetch = fetch
+        self._key = key  # as sent, though the head may not show it
         self._release_key = release_key
         self._complete = False
         if hold and not (self.ok and self.charged):
@@ -50,7 +52,7 @@ class AsyncStream(Head):
         if self._lease is None:
             if self._complete:
                 return b""
-            raise OutcomeUnknown("the answer was closed before its end", self.idempotency_key)
+            raise OutcomeUnknown("the answer was closed before its end", self._key)
         try:
             piece = await self._lease.read()
         except OSError as error:
@@ -59,7 +61,7 @@ class AsyncStream(Head):
                 self._hold.unknown()
             self.close()
             reason = f"the answer broke off: {describe(error)}"
-            raise OutcomeUnknown(reason, self.idempotency_key) from error
+            raise OutcomeUnknown(reason, self._key) from error
         if self._checker:
             self._checker.received(piece)
         if not (piece or self._complete):  # once, even if two readers were waiting
@@ -67,8 +69,7 @@ class AsyncStream(Head):
             self.close()
             if self._checker:
                 await self._collect_receipt(self._checker)
-            if self._hold:  # so it is a charged 2xx, of which nothing more will be asked
-                self._release_key()
+            self._release_key()
         return piece
 
     async def read(self, max_bytes: int = MAX_BYTES) -> Response:
@@ -79,7 +80,7 @@ class AsyncStream(Head):
                 pieces.append(piece)
                 if (size := size + len(piece)) > max_bytes:
                     reason = f"the answer is larger than {max_bytes} bytes; stream it instead"
-                    raise OutcomeUnknown(reason, self.idempotency_key)
+                    raise OutcomeUnknown(reason, self._key)
         finally:
             self.close()
         return Response(self.outcome, b"".join(pieces))
