@@ -21,8 +21,7 @@ class StoredKeys:
         if isinstance(holder, KeyHolder) and await self._asked_after(holder):
             holder = await self._store.write_together(self._claim_all, claim)
         if isinstance(holder, keys.TooManyKeys):
-            message = "too many idempotency keys are stored: retry later, or without a key"
-            raise Refusal(503, "too_many_keys", message, retry_after(30))
+            raise _too_many("too many idempotency keys are stored: retry later, or without a key")
         return holder
 
     async def find_key(self, key: KeyName) -> KeyHolder | None:
@@ -53,7 +52,14 @@ class StoredKeys:
 
     async def first_use(self, name: bytes, expires: float) -> bool:
         until = self._tables.clock.of_unix_time(expires)
-        return await self._store.write(partial(self._tables.first_use, name=name, expires=until))
+        first = await self._store.write(partial(self._tables.first_use, name=name, expires=until))
+        if isinstance(first, keys.TooManyKeys):
+            raise _too_many("too many used proofs are stored: retry later")
+        return first
 
     async def spend_id(self, name: bytes, expires: float) -> bool:
         return self._store.spent_ids.spend(name, self._tables.clock.of_unix_time(expires))
+
+
+def _too_many(message: str) -> Refusal:
+    return Refusal(503, "too_many_keys", message, retry_after(30))

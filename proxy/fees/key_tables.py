@@ -15,7 +15,7 @@ from tollhouse.proxy.fees.shares import EXPIRED_AT_ONCE
 # Of the room that they could take. Even with their reserves, that leaves over 40% of it for fees.
 _KEPT_PART, _KEYS_PART = 0.3, 0.15
 _MEASURE_EVERY_SECONDS = 0.25
-_SINGLE_USE = ("used", "spent_ids")
+_PROOFS_OWNER = "*", 0  # used proofs count as the keys of one more app; see `schema.py`
 
 
 class KeyTables:
@@ -67,9 +67,17 @@ class KeyTables:
             return False
         return self._kept.keep(connection, [keys.answer_of(ending)], True, expires) == 1
 
-    def first_use(self, connection: Connection, name: bytes, expires: float) -> bool:
-        query = "INSERT OR IGNORE INTO used VALUES (?, ?)"
-        return connection.execute(query, (name, expires)).rowcount > 0
+    def first_use(
+        self, connection: Connection, name: bytes, expires: float
+    ) -> bool | keys.TooManyKeys:
+        self._refresh(connection)
+        if connection.execute("SELECT 1 FROM used WHERE id = ?", (name,)).fetchone():
+            return False
+        if not self._keys.admit(_PROOFS_OWNER):
+            return keys.TooManyKeys()
+        connection.execute("INSERT INTO used VALUES (?, ?)", (name, expires))
+        self._keys.shares.save(connection)
+        return True
 
     def can_free_room(self, connection: Connection) -> bool:
         self._refresh(connection)
@@ -84,9 +92,18 @@ class KeyTables:
         self._refresh(connection)
         now = self.clock.now()
         self.clock.save(connection)
-        removed = [self._keys.expire_some(connection, now), self._kept.expire_some(connection, now)]
-        for table in _SINGLE_USE:
-            some = f"SELECT id FROM {table} WHERE expires < ? LIMIT {EXPIRED_AT_ONCE}"
-            query = f"DELETE FROM {table} WHERE id IN ({some})"
-            removed.append(connection.execute(query, (now,)).rowcount)
+        if proofs := _expire_some(connection, "used", now):
+            self._keys.shares.add(_PROOFS_OWNER, -proofs)
+            self._keys.shares.save(connection)
+        removed = [
+            proofs,
+            _expire_some(connection, "spent_ids", now),
+            self._keys.expire_some(connection, now),
+            self._kept.expire_some(connection, now),
+        ]
         return self._kept.shrink_some(connection) or EXPIRED_AT_ONCE in removed
+
+
+def _expire_some(connection: Connection, table: str, now: float) -> int:
+    some = f"SELECT id FROM {table} WHERE expires < ? LIMIT {EXPIRED_AT_ONCE}"
+    return connection.execute(f"DELETE FROM {table} WHERE id IN ({some})", (now,)).rowcount

@@ -81,7 +81,7 @@ class KeysTable:
                 continue
             row, owner = claim.key.series or claim.key.id, owner_of(claim.app, claim.payer)
             number = claim.key.number
-            if number >= least_free[row] if row in least_free else self._add(owner):
+            if number >= least_free[row] if row in least_free else self.admit(owner):
                 least_free[row] = number + 1
                 rows.append((row, claim.call_id, claim.request, expires, *owner, number))
                 granted.add(claim.call_id)
@@ -92,7 +92,8 @@ class KeysTable:
             for claim in claims
         ]
 
-    def _add(self, owner: tuple[str, int]) -> bool:
+    def admit(self, owner: tuple[str, int]) -> bool:
+        """Counts one more row, if the owner's share has room for it."""
         self.shares.add(owner, 1)
         if self.shares.usage.fits(owner, self.capacity, max(self.capacity // 4, _LEAST_RESERVE)):
             return True

@@ -48,6 +48,7 @@ CREATE TABLE shares (
 ) WITHOUT ROWID;
 INSERT INTO shares
     SELECT name, '', 0, value FROM state WHERE name IN ('keys', 'kept_bytes') AND value;
+INSERT INTO shares SELECT * FROM (SELECT 'keys', '*', 0, count(*) AS n FROM used) WHERE n;
 DELETE FROM state WHERE name IN ('keys', 'kept_bytes');
 DROP TRIGGER key_added;
 DROP TRIGGER key_removed;

@@ -14,6 +14,7 @@ from tollhouse.proxy.call.idempotency import Key
 from tollhouse.proxy.call.sale import Seller
 from tollhouse.proxy.config.settings import Limits
 from tollhouse.proxy.core.call_ids import call_ids
+from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.exchange import Context, Request
 from tollhouse.proxy.core.link import Link
 from tollhouse.proxy.core.messages import Claim, KeyHolder, KeyName
@@ -25,13 +26,20 @@ from tollhouse.proxy.run.remotes import RemoteFeeRing, RemoteKeyStore
 
 
 @contextlib.asynccontextmanager
-async def opened(path):
-    store = FeeStore(path, 10, Limits(), "issuer")
+async def opened(path, **limits):
+    store = FeeStore(path, 10, Limits(**limits), "issuer")
     await store.open()
     try:
         yield store, StoredKeys(store)
     finally:
         await store.close()
+
+
+@contextlib.contextmanager
+def first_format(path):
+    with contextlib.closing(sqlite3.connect(path)) as old, old:
+        old.executescript(f"{MIGRATIONS[0]} PRAGMA user_version = 1;")
+        yield old
 
 
 def claim(number, worker=0):
@@ -41,8 +49,7 @@ def claim(number, worker=0):
 
 @pytest.mark.parametrize("answer", [b"answer", None])
 async def test_a_series_key_that_the_first_format_stored_is_still_held(tmp_path, answer):
-    with contextlib.closing(sqlite3.connect(tmp_path / "fees.db")) as old, old:
-        old.executescript(f"{MIGRATIONS[0]} PRAGMA user_version = 1;")
+    with first_format(tmp_path / "fees.db") as old:
         expires = time.time() + Limits().stored_answer_seconds
         old.execute("INSERT INTO keys VALUES (?, 'first', ?, ?)", (b"key 3", b"request", expires))
         if answer:
@@ -57,6 +64,20 @@ async def test_a_series_key_that_the_first_format_stored_is_still_held(tmp_path,
             assert await keys.find_key(claim(3).key) == first
 
 
+async def test_used_proofs_are_bounded_and_leave_room_for_keys(tmp_path):
+    later = time.time() + 3600
+    with first_format(tmp_path / "fees.db") as old:
+        old.executemany("INSERT INTO used VALUES (?, ?)", [(b"live", later), (b"expired", 0)])
+    for first_uses in (True, False):
+        async with opened(tmp_path / "fees.db", stored_keys=4) as (store, keys):
+            await store.write(store.tables.tidy_some)
+            assert [await keys.first_use(bytes(n), later) for n in range(3)] == [first_uses] * 3
+            with pytest.raises(Refusal, match="too_many_keys"):
+                await keys.first_use(b"one more", later)
+            assert await keys.first_use(b"live", later) is False
+            assert await keys.claim_key(claim(0 if first_uses else 1)) is None
+
+
 async def test_only_the_worker_of_a_keys_call_is_asked_about_it(tmp_path):
     asked = Counter()
 
@@ -68,7 +89,8 @@ async def test_only_the_worker_of_a_keys_call_is_asked_about_it(tmp_path):
     async with opened(tmp_path / "fees.db") as (store, keys):
         for worker in range(3):
             store.join(worker, Counting(worker, store, 10))
-        assert await keys.claim_key(running := claim(5, worker=1)) is None
+        running = claim(5, worker=1)
+        assert await keys.claim_key(running) is None
         for number, holder, expected in (
             (1, KeyHolder("", None), {}),
             (5, KeyHolder(running.call_id, b"request"), {1: 2}),
