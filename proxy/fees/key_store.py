@@ -18,20 +18,24 @@ class StoredKeys:
 
     async def claim_key(self, claim: Claim) -> KeyHolder | None:
         holder = await self._store.write_together(self._claim_all, claim)
-        if isinstance(holder, KeyHolder) and holder.answer is None:
-            await self._store.collect(holder.call_id)
+        if isinstance(holder, KeyHolder) and await self._asked_after(holder):
             holder = await self._store.write_together(self._claim_all, claim)
         if isinstance(holder, keys.TooManyKeys):
-            message = "too many idempotency keys are stored: retry later, or without a key"
-            raise Refusal(503, "too_many_keys", message, retry_after(30))
+            raise _too_many("too many idempotency keys are stored: retry later, or without a key")
         return holder
 
     async def find_key(self, key: KeyName) -> KeyHolder | None:
         holder = await self._store.read(partial(keys.find, key=key))
-        if holder and holder.answer is None:
-            await self._store.collect(holder.call_id)
+        if holder and await self._asked_after(holder):
             return await self._store.read(partial(keys.find, key=key))
         return holder
+
+    async def _asked_after(self, holder: KeyHolder) -> bool:
+        """Whether there may now be more to find. A released key names no call to ask about."""
+        if holder.answer is not None or not holder.call_id:
+            return False
+        await self._store.collect(holder.call_id)
+        return True
 
     async def keep_owed(self, ending: KeyEnding) -> bool:
         try:
@@ -48,7 +52,14 @@ class StoredKeys:
 
     async def first_use(self, name: bytes, expires: float) -> bool:
         until = self._tables.clock.of_unix_time(expires)
-        return await self._store.write(partial(self._tables.first_use, name=name, expires=until))
+        first = await self._store.write(partial(self._tables.first_use, name=name, expires=until))
+        if isinstance(first, keys.TooManyKeys):
+            raise _too_many("too many used proofs are stored: retry later")
+        return first
 
     async def spend_id(self, name: bytes, expires: float) -> bool:
         return self._store.spent_ids.spend(name, self._tables.clock.of_unix_time(expires))
+
+
+def _too_many(message: str) -> Refusal:
+    return Refusal(503, "too_many_keys", message, retry_after(30))
