@@ -7,6 +7,7 @@ address, on the other core with the payer and the apps.
 import argparse
 import asyncio
 import contextlib
+import itertools
 import json
 import multiprocessing
 import os
@@ -26,6 +27,7 @@ from tests.proxy.protocols.sealed.peer import Session
 from tests.support.manager import Manager, encode_request, read_response, tool
 from tests.support.mcp import APPROVED, PATH, tool_call
 from tollhouse.attestation.sealed.channel import MAX_ENVELOPE_BYTES
+from tollhouse.wire.keys import new_series, series_key
 
 JSON = {"Content-Type": "application/json"}
 NESTED = b'{"":' * 55 + b"0" + b"}" * 55
@@ -172,7 +174,8 @@ async def slow_app(port: int) -> None:
     """Answers /late with 1 MiB once its caller has left, and /never not at all."""
 
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.suppress(OSError, EOFError), contextlib.closing(writer):
+        ended = OSError, EOFError, asyncio.CancelledError
+        with contextlib.suppress(*ended), contextlib.closing(writer):
             if b"/late" in await reader.readuntil(b"\r\n\r\n"):
                 await asyncio.sleep(0.1)
                 writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (MIB, bytes(MIB)))
@@ -198,11 +201,12 @@ def honest_calls(manager: Manager, large: bool) -> Iterator[float]:
     approval = manager.approval() | JSON
     message = json.dumps(tool_call(arguments={"text": "x" * 500_000}, meta=APPROVED)).encode()
     target, body = (PATH, message) if large else ("/browse", REQUEST_BODY)
+    series, numbers = new_series(), itertools.count()
     while True:
         began = time.perf_counter()
         with manager.connect() as sock:
             for _ in range(10):
-                headers = approval | {"Idempotency-Key": secrets.token_hex(16)}
+                headers = approval | {"Idempotency-Key": series_key(series, next(numbers))}
                 sock.sendall(encode_request("POST", target, headers, body))
                 if not (answer := read_response(sock)).charged:
                     raise SystemExit(f"the honest payer got {answer.status} {answer.body[:200]!r}")

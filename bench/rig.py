@@ -229,7 +229,7 @@ def fresh_keys() -> str:
 
 
 def series_keys() -> str:
-    """As our client sends them. wrk cannot tell its connections apart, so 1,024 series take turns."""
+    """Our client's series. wrk keeps nothing for a connection, so 1,024 take turns."""
     series, last = secrets.token_hex(14), secrets.token_hex(16)
     key = f'string.format("th1_{series}%04x_%d_{last}", n % 1024, math.floor(n / 1024))'
     return varying("Idempotency-Key", key)

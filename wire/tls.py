@@ -65,7 +65,11 @@ class TlsTransport(asyncio.Transport):
     """
 
     def __init__(
-        self, sock: socket.socket, tls: SSL.Connection, protocol: asyncio.Protocol
+        self,
+        sock: socket.socket,
+        tls: SSL.Connection,
+        protocol: asyncio.Protocol,
+        accepted: bool = False,
     ) -> None:
         self.tls = tls
         self.blocked_since: float | None = None  # when the peer last took bytes, if any are unsent
@@ -83,7 +87,8 @@ class TlsTransport(asyncio.Transport):
         self._lingering = False
         self.established = False
         self.resume_reading()
-        self._loop.call_soon(self._handshake)
+        if not accepted:  # a peer that never speaks then costs none of OpenSSL's buffers
+            self._loop.call_soon(self._handshake)
 
     def _handshake(self) -> None:
         if self._closed or self.established:

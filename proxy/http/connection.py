@@ -85,10 +85,8 @@ class Connection(CallerStream):
             self._forget()
 
     def _forget(self, _task: object = None) -> None:
-        # We are part of a cycle, so without this the bodies would wait for the garbage collector.
         self.task = None
-        self.parser.requests.clear()
-        self.parser.unparsed = memoryview(b"")
+        self.parser.discard()
         self._server.shares.handshakes.release(self)
         self._server.shares.connections.release(self)
         self._on_closed(self)

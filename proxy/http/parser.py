@@ -101,6 +101,13 @@ class RequestParser:
         self._headers, self.head_bytes = [], 0
         self._pieces.clear()
 
+    def discard(self) -> None:
+        """Breaks the cycle with the peer, whose memory would wait for the garbage collector."""
+        self.stop()
+        self.requests.clear()
+        self.unparsed = memoryview(b"")
+        del self._peer
+
     def _parse(self, data: bytes | memoryview) -> None:
         if self._tunnel:
             self.on_body(bytes(data))

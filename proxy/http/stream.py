@@ -34,7 +34,7 @@ class CallerStream(asyncio.Protocol):
         self.ends_with_close = False  # if so, only a reset shows that the body was cut short
         self.read_deadline = self.loop.time() + limits.handshake_seconds
         self.parser = parser
-        self.transport = TlsTransport(sock, tls, self)
+        self.transport = TlsTransport(sock, tls, self, accepted=True)
         self._cut = False
         self._arrived: asyncio.Future[None] | None = None
         self._flushed: asyncio.Future[bool] | None = None
