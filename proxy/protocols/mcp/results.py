@@ -12,7 +12,7 @@ from functools import partial
 from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.exchange import Answer, Backend, Reply, ReplyFilter, Request, WholeAnswer
 from tollhouse.proxy.core.memory_budget import MESSAGE_COPIES, count_buffered
-from tollhouse.proxy.core.shares.heavy_work import HeavyWork
+from tollhouse.proxy.core.shares.heavy_work import HeavyWork, json_weight
 from tollhouse.wire import mcp
 from tollhouse.wire.headers import JSON, NO_STORE, Headers
 from tollhouse.wire.mcp import Message, Result, failure
@@ -54,7 +54,7 @@ class Gathering:
         finally:
             answer.close()
         convert = partial(tool_result, status, headers, body)
-        self.result = await self._heavy.run(request.owner, len(body), convert)
+        self.result = await self._heavy.run(request.owner, json_weight(body), convert)
         return WholeAnswer(status, headers, body)
 
     async def _whole(self, request: Request, answer: Answer) -> bytes:

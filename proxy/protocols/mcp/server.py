@@ -18,7 +18,7 @@ from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.exchange import Backend, Reply, Request
 from tollhouse.proxy.core.hub import KeyStore
 from tollhouse.proxy.core.memory_budget import read_counted
-from tollhouse.proxy.core.shares.heavy_work import HeavyWork
+from tollhouse.proxy.core.shares.heavy_work import HeavyWork, json_weight
 from tollhouse.proxy.protocols.mcp import elicitation, transport
 from tollhouse.proxy.protocols.mcp.elicitation import Question
 from tollhouse.proxy.protocols.mcp.results import Gathering, ResultReply
@@ -81,7 +81,8 @@ class McpServer:
         if not isinstance(request.body, bytes):  # so that a payer's upload is in their own share
             request.context.payer = (await authenticate(request, app, self._tokens))[0].payer
         text = await read_counted(request, self._body_limit)
-        return await self._heavy.run(request.owner, len(text), partial(mcp.read_message, text))
+        read = partial(mcp.read_message, text)
+        return await self._heavy.run(request.owner, json_weight(text), read)
 
     async def _call(
         self,
@@ -94,10 +95,7 @@ class McpServer:
     ) -> None:
         tool = self.catalogue.find(message)
         try:
-            try:
-                method, target, body = self._invoker.request(tool, message.arguments())
-            except BadArguments as error:
-                raise Refusal(400, "bad_arguments", str(error)) from None
+            method, target, body = await self._invocation(tool, message.arguments(), request)
             approvals = {
                 request.fields.get(b"x-billing-approved", b"").strip(),
                 (message.params.meta.approved or "").encode().strip(),
@@ -119,11 +117,28 @@ class McpServer:
                 raise
             await self._refuse(app, tool, message, request, reply, refusal)
 
+    async def _invocation(
+        self, tool: Tool, arguments: bytes, request: Request
+    ) -> tuple[str, str, bytes]:
+        in_the_url = tool.method == "GET" or "{" in tool.endpoint  # otherwise they are not read
+        weight = json_weight(arguments) if in_the_url else 0
+        invoke = partial(self._invoker.request, tool, arguments)
+        try:
+            return await self._heavy.run(request.owner, weight, invoke)
+        except BadArguments as error:
+            raise Refusal(400, "bad_arguments", str(error)) from None
+
+    async def _question(
+        self, app: App, payer: str, tool: Tool, message: Message, request: Request
+    ) -> Question:
+        pose = partial(Question, request.peer.leaf, app, payer, tool, message)
+        return await self._heavy.run(request.owner, json_weight(message.arguments()), pose)
+
     async def _elicited(self, app: App, tool: Tool, message: Message, request: Request) -> bytes:
         caller, _ = await authenticate(request, app, self._tokens)
         if caller.payer is None:
             return b""
-        question = Question(request.peer.leaf, app, caller.payer, tool, message)
+        question = await self._question(app, caller.payer, tool, message, request)
         credits = await question.approved(self._store.first_use)
         return price_text(credits).encode() if credits else b""
 
@@ -157,6 +172,6 @@ class McpServer:
         result = failure(refusal.message, meta)
         unapproved = refusal.code == "approval_required"
         if unapproved and price and caller.payer and elicitation.can_be_asked(message):
-            question = Question(request.peer.leaf, app, caller.payer, tool, message)
+            question = await self._question(app, caller.payer, tool, message, request)
             result = question.ask(credits_in(price.decode()))
         await reply.send(200, headers, message.answer(result))

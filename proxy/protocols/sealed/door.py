@@ -98,8 +98,9 @@ class SealedDoor:
 
         context = context_of(outer.method, outer.target, session_id)
         envelope = await read_counted(outer, MAX_ENVELOPE_BYTES)
+        weight = len(envelope) // 4  # decrypting is that much faster than reading text
         counter, plaintext = await self._heavy.run(
-            outer.owner, len(envelope), partial(_open, channel, envelope, outer, context)
+            outer.owner, weight, partial(_open, channel, envelope, outer, context)
         )
         outer.body = envelope = b""  # or it would stay in memory for as long as the call runs
         await self._table.accept(session_id, counter)

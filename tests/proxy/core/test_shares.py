@@ -6,7 +6,7 @@ import pytest
 
 from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.shares import alerts
-from tollhouse.proxy.core.shares.heavy_work import HeavyWork
+from tollhouse.proxy.core.shares.heavy_work import HeavyWork, json_weight
 from tollhouse.proxy.core.shares.holdings import Holdings, Standing
 from tollhouse.proxy.core.shares.queue import FairQueue
 from tollhouse.proxy.core.shares.usage import Usage
@@ -126,4 +126,22 @@ async def test_heavy_work_goes_in_turns_and_outlives_those_who_leave():
     for leaving in (1, 5):
         tasks[leaving].cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
-    assert done == ["hog", "light", "hog", "payer", "hog", "hog"]
+    assert [who for who in done if who != "light"] == ["hog", "payer", "hog", "hog", "hog"]
+    assert done.index("light") <= 1
+
+
+def test_apps_take_turns_before_their_owners():
+    queue = FairQueue("test")
+    for owner in [("a", 0), ("a", 0), ("a", 1), ("a", 2), ("b", 0), ("b", 0)]:
+        queue.add(owner, (*owner, len(queue)), 99)
+    order = [queue.pop()[:2] for _ in range(len(queue))]
+    assert order == [("a", 0), ("b", 0), ("a", 1), ("b", 0), ("a", 2), ("a", 0)]
+
+
+@pytest.mark.parametrize("values", [1000, 20_000])
+async def test_a_crowd_of_short_dense_messages_holds_up_no_other_app(values):
+    heavy, done = HeavyWork(), []
+    weight = json_weight(b"[%b0]" % (b"0," * values))
+    owners = [*(("crowded", address) for address in range(30)), ("other", 0)]
+    await asyncio.gather(*(heavy.run(o, weight, lambda o=o: done.append(o[0])) for o in owners))
+    assert done.index("other") == 1

@@ -223,11 +223,11 @@ def test_the_fast_checks_agree_with_a_plain_parser(text, wrapping):
     ],
     ids=["strings", "keys", "integers"],
 )
-def test_what_is_costly_is_refused_before_it_is_decoded(manager, monkeypatch, costly, reason):
+def test_what_is_costly_is_refused_before_it_is_decoded(deploy, monkeypatch, costly, reason):
     message = (
         b'{"jsonrpc":"2.0","id":1,"method":"ping","params":{"inputResponses":{"a":%b}}}' % costly
     )
-    answer = manager.request(
+    answer = deploy().request(
         "POST", "/__privasys/mcp", {"Content-Type": "application/json"}, message
     )
     assert answer.status == 400 and reason in answer.json()["error"]["message"]
