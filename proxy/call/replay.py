@@ -9,6 +9,7 @@ from tollhouse.proxy.core.apps import App
 from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.exchange import Reply, Request
 from tollhouse.proxy.core.hub import KeyStore
+from tollhouse.proxy.core.memory_budget import MESSAGE_COPIES, count_buffered
 from tollhouse.proxy.rules.gate import PAYER_REFUSED, approval_of
 from tollhouse.wire.price import price_text
 
@@ -44,6 +45,7 @@ async def replay_if_paid(
             return False
     elif not await _is_repeat(app, key, holder.request, kept, request):
         return False
+    del kept  # the rest of the request may be slow to come
     request_hash = await hash_request(request)
     await replay(await key.kept_for_repeat(holder, request_hash), request, request_hash, reply)
     return True
@@ -59,6 +61,8 @@ async def _is_repeat(app: App, key: Key, first: bytes | None, kept: Kept, reques
 
 
 async def replay(kept: Kept, request: Request, request_hash: RequestHash, reply: Reply) -> None:
+    """Raises Refusal if there is no room for it, and the answer stays kept."""
+    count_buffered(request, MESSAGE_COPIES * len(kept.body))
     request.context.record.call_id = kept.fee.call_id
     if b"x-billing-receipt" in request.fields:
         reply = Receipting(reply, request, request_hash, kept.fee, kept.manifest_hash)

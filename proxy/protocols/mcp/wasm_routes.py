@@ -12,9 +12,9 @@ from tollhouse.manifest.served import tool_document
 from tollhouse.proxy.call.calls import Calls
 from tollhouse.proxy.core.apps import App
 from tollhouse.proxy.core.errors import Refusal, method_not_allowed
-from tollhouse.proxy.core.exchange import Alias, Backend, Reply, ReplyFilter, Request, send_json
+from tollhouse.proxy.core.exchange import Alias, Backend, Reply, ReplyFilter, Request
 from tollhouse.proxy.protocols.wasm_rpc import Rpc
-from tollhouse.wire.headers import Headers
+from tollhouse.wire.headers import JSON, NO_STORE, Headers
 
 _TOOLS = "/api/v1/mcp/tools"
 
@@ -32,7 +32,7 @@ class WasmRoutes:
             | {k: v for k, v in tool_document(tool).items() if k in ("description", "x-privasys")}
             for name, tool in self._tools.items()
         ]
-        self._listing = {"tools": Raw(msgspec.json.encode(listing))}
+        self._listing = msgspec.json.encode({"tools": listing}) + b"\n"
 
     async def serve(
         self, app: App, backend: Backend, rpc: Rpc, key: str, request: Request, reply: Reply
@@ -41,7 +41,7 @@ class WasmRoutes:
         if key == _TOOLS:
             if request.method not in ("GET", "HEAD"):
                 raise method_not_allowed("GET", "HEAD")
-            await send_json(reply, self._listing)
+            await reply.send(200, [JSON, NO_STORE], self._listing)
             return
         tool = self._tools.get(decoded_path(request.path).removeprefix(_TOOLS + "/"))
         if tool is None:
