@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType, field
 
-from tollhouse.wire.strict_json import read_json
+from tollhouse.wire.strict_json import read_outline
 
 PATH = "/__privasys/mcp"
 
@@ -61,9 +61,21 @@ class RpcError(Exception):
         return msgspec.json.encode({"jsonrpc": "2.0", "id": request_id, "error": error})
 
 
+# A message lasts as long as its call, and decoded JSON can take forty times its bytes. So whatever
+# has no fixed shape stays as it was written.
+
+
+class Capabilities(Struct, frozen=True):
+    elicitation: Raw = Raw()
+
+
+class InputResponses(Struct, frozen=True):
+    approve: Raw = Raw()
+
+
 class Meta(Struct, frozen=True):
     version: str | None = field(default=None, name=_VERSION)
-    capabilities: dict[str, Any] | None = field(default=None, name=_CAPABILITIES)
+    capabilities: Capabilities | None = field(default=None, name=_CAPABILITIES)
     approved: str | None = field(default=None, name=APPROVED)
     idempotency_key: str | None = field(default=None, name=IDEMPOTENCY_KEY)
     receipt: bool = field(default=False, name=RECEIPT)
@@ -78,7 +90,7 @@ class Params(Struct, frozen=True, rename="camel"):
     protocol_version: str | None = None
     request_id: Id | None = None
     request_state: str | None = None
-    input_responses: dict[str, Any] | None = None
+    input_responses: InputResponses | None = None
 
 
 class Message(Struct, frozen=True):
@@ -118,19 +130,26 @@ _MESSAGES = msgspec.json.Decoder(Message)
 def read_message(text: bytes) -> Message:
     """Raises RpcError."""
     try:
-        document = read_json(text)
+        request_id = _id_of(read_outline(text))
+        try:
+            return _MESSAGES.decode(text)
+        except msgspec.ValidationError as error:
+            raise _invalid(str(error), request_id) from None
     except ValueError as error:
         raise RpcError(PARSE_ERROR, f"the message cannot be read as JSON: {error}") from None
+
+
+def _id_of(document: object) -> Id | None:
     if not isinstance(document, dict):
         raise RpcError(INVALID_REQUEST, "send one JSON-RPC object; batches are not served")
-    try:
-        return _MESSAGES.decode(text)
-    except msgspec.ValidationError as error:
-        code = INVALID_PARAMS if "at `$.params" in str(error) else INVALID_REQUEST
-        invalid = RpcError(code, f"the message is not a valid request: {str(error)[:200]}")
-        if type(document.get("id")) in (int, str):
-            invalid.id = document["id"]
-        raise invalid from None
+    return document["id"] if type(document.get("id")) in (int, str) else None
+
+
+def _invalid(reason: str, request_id: Id | None) -> RpcError:
+    code = INVALID_PARAMS if "at `$.params" in reason else INVALID_REQUEST
+    invalid = RpcError(code, f"the message is not a valid request: {reason[:200]}")
+    invalid.id = request_id
+    return invalid
 
 
 def require_envelope(message: Message) -> None:

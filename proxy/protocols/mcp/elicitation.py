@@ -5,6 +5,7 @@ every worker holds and no disk does, so a restart voids all open questions. Its 
 monotonic clock, which workers share and nobody sets.
 """
 
+import contextlib
 import hmac
 import os
 import struct
@@ -12,13 +13,14 @@ import time
 from collections.abc import Awaitable, Callable
 
 import msgspec
+from msgspec import Raw, Struct
 
 from tollhouse.attestation.encoding import b64u, from_b64u
 from tollhouse.manifest.model import Tool
 from tollhouse.manifest.money import in_both_units
 from tollhouse.proxy.core.apps import App
 from tollhouse.proxy.core.leaf import Leaf
-from tollhouse.wire.mcp import Message, Result
+from tollhouse.wire.mcp import PARSE_ERROR, Message, Result, RpcError
 
 LIFETIME_SECONDS = 300
 
@@ -30,11 +32,26 @@ _FORM = {
 }
 
 
+class _Modes(Struct):
+    form: Raw = Raw(b"null")
+
+
+class _Content(Struct):
+    approve: bool
+
+
+class _Response(Struct):
+    action: str
+    content: _Content
+
+
 def can_be_asked(message: Message) -> bool:
-    offered = (message.params.meta.capabilities or {}).get("elicitation")
-    # An empty object is the older way to declare forms.
-    forms = isinstance(offered, dict) and (not offered or offered.get("form") is not None)
-    return forms and message.modern and not is_answer(message)
+    capabilities = message.params.meta.capabilities
+    offered = bytes(capabilities.elicitation) if capabilities else b""
+    if not (offered.startswith(b"{") and message.modern) or is_answer(message):
+        return False
+    empty = not offered[1:-1].strip()  # the older way to declare forms
+    return empty or bytes(msgspec.json.decode(offered, type=_Modes).form) != b"null"
 
 
 def is_answer(message: Message) -> bool:
@@ -47,7 +64,10 @@ class Question:
     def __init__(self, leaf: Leaf, app: App, payer: str, tool: Tool, message: Message) -> None:
         secret = leaf.key.private_numbers().private_value.to_bytes(32)
         self._key = hmac.digest(secret, b"tollhouse mcp elicitation 1", "sha256")
-        arguments = msgspec.json.decode(message.arguments())
+        try:
+            arguments = msgspec.json.decode(message.arguments())
+        except ValueError as error:  # a number out of range, in an array too long to be checked
+            raise RpcError(PARSE_ERROR, f"the arguments cannot be read: {error}") from None
         call = (app.image_digest, app.workload.manifest_hash, payer, message.params.name, arguments)
         self._call = msgspec.json.encode(call, order="sorted")
         self._name = f"{tool.name} on {app.name}"
@@ -78,9 +98,11 @@ class Question:
             mac, time.time() + 2 * LIFETIME_SECONDS
         ):
             return None
-        match self._params.input_responses:
-            case {"approve": {"action": "accept", "content": {"approve": True}}}:
-                return int(credits)
+        if responses := self._params.input_responses:
+            with contextlib.suppress(ValueError):
+                response = msgspec.json.decode(responses.approve, type=_Response)
+                if response.action == "accept" and response.content.approve:
+                    return int(credits)
         return None
 
     def _mac(self, terms: bytes) -> bytes:

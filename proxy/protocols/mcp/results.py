@@ -9,6 +9,8 @@ import contextlib
 import re
 from functools import partial
 
+import msgspec
+
 from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.exchange import Answer, Backend, Reply, ReplyFilter, Request, WholeAnswer
 from tollhouse.proxy.core.memory_budget import MESSAGE_COPIES, count_buffered
@@ -17,7 +19,7 @@ from tollhouse.wire import mcp
 from tollhouse.wire.headers import JSON, NO_STORE, Headers
 from tollhouse.wire.mcp import Message, Result, failure
 from tollhouse.wire.sizes import KIB, MIB
-from tollhouse.wire.strict_json import read_json
+from tollhouse.wire.strict_json import rewritten
 
 _ERROR_BYTES = 16 * KIB
 _STRUCTURED_BYTES = MIB  # a larger object is not worth sending twice
@@ -38,10 +40,10 @@ _META_OF_HEADERS = {
 class Gathering:
     """The Backend of one call. It hands on only whole answers that make a result."""
 
-    __slots__ = ("_backend", "_heavy", "_limit", "result")
+    __slots__ = ("_backend", "_heavy", "_limit", "_result")
 
     def __init__(self, backend: Backend, heavy: HeavyWork, limit: int) -> None:
-        self.result: Result | None = None
+        self._result: Result | None = None
         self._backend = backend
         self._heavy = heavy
         self._limit = limit
@@ -53,9 +55,22 @@ class Gathering:
             body = await self._whole(request, answer)
         finally:
             answer.close()
-        convert = partial(tool_result, status, headers, body)
-        self.result = await self._heavy.run(request.owner, json_weight(body), convert)
+        self._result = await self._convert(request, status, headers, body)
         return WholeAnswer(status, headers, body)
+
+    async def take(self, request: Request, status: int, headers: Headers, body: bytes) -> Result:
+        """Only a replay, which comes from the store, is converted now and may be refused."""
+        result, self._result = self._result, None
+        return result or await self._convert(request, status, headers, body)
+
+    async def _convert(
+        self, request: Request, status: int, headers: Headers, body: bytes
+    ) -> Result:
+        convert = partial(_encoded_result, status, headers, body)
+        result = await self._heavy.run(request.owner, json_weight(body), convert)
+        # The body is counted already, with the two copies that encoding may have made longer.
+        count_buffered(request, 2 * max(0, sum(map(len, result.values())) - len(body)))
+        return result
 
     async def _whole(self, request: Request, answer: Answer) -> bytes:
         pieces, size = [], 0
@@ -75,23 +90,32 @@ class Gathering:
 class ResultReply(ReplyFilter):
     """Sends the result inside `send`, so the fee follows its delivery as on any other call."""
 
-    def __init__(self, inner: Reply, message: Message, gathering: Gathering) -> None:
+    def __init__(
+        self, inner: Reply, request: Request, message: Message, gathering: Gathering
+    ) -> None:
         super().__init__(inner)
+        self._request = request
         self._message = message
         self._gathering = gathering
 
     async def send(
         self, status: int, headers: Headers, body: bytes, more: bool = False, reason: bytes = b""
     ) -> None:
-        # A replay comes from the store, not from the app.
-        result = self._gathering.result or tool_result(status, headers, body)
+        result = await self._gathering.take(self._request, status, headers, body)
         billing = [header for header in headers if header[0] in _META_OF_HEADERS]
         if billing:
             result["_meta"] = {
                 _META_OF_HEADERS[name]: True if value == b"true" else value.decode()
                 for name, value in billing
             }
-        await self._inner.send(200, [JSON, NO_STORE, *billing], self._message.answer(result))
+        answer = self._message.answer(result)
+        del result  # or it would stay in memory for as long as the caller takes to read
+        await self._inner.send(200, [JSON, NO_STORE, *billing], answer)
+
+
+def _encoded_result(status: int, headers: Headers, body: bytes) -> Result:
+    members = tool_result(status, headers, body).items()
+    return {name: msgspec.Raw(msgspec.json.encode(value)) for name, value in members}
 
 
 def tool_result(status: int, headers: Headers, body: bytes) -> Result:
@@ -121,7 +145,7 @@ def tool_result(status: int, headers: Headers, body: bytes) -> Result:
     if len(body) <= _STRUCTURED_BYTES and body.lstrip().startswith(b"{"):
         # What a client's parser might reject stays text, or it would lose a result it paid for.
         with contextlib.suppress(ValueError):
-            result["structuredContent"] = read_json(body)
+            result["structuredContent"] = rewritten(body)
     return result
 
 

@@ -17,7 +17,7 @@ from tollhouse.proxy.core.apps import App
 from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.exchange import Backend, Reply, Request
 from tollhouse.proxy.core.hub import KeyStore
-from tollhouse.proxy.core.memory_budget import read_counted
+from tollhouse.proxy.core.memory_budget import count_buffered, read_counted
 from tollhouse.proxy.core.shares.heavy_work import HeavyWork, json_weight
 from tollhouse.proxy.protocols.mcp import elicitation, transport
 from tollhouse.proxy.protocols.mcp.elicitation import Question
@@ -71,11 +71,14 @@ class McpServer:
                 await self._call(app, backend, message, request, inherited, reply)
             else:
                 answer = message.answer(self.catalogue.answer(message))
+                count_buffered(request, len(answer))
                 await reply.send(200, [JSON, NO_STORE], answer)
+            return
         except RpcError as error:
             request.context.record.code = "bad_mcp_request"
-            body = error.render(message.id if message else None)
-            await reply.send(error.status, [JSON, NO_STORE], body)
+            status, body = error.status, error.render(message.id if message else None)
+        # Only now, since the error's traceback holds all that was decoded.
+        await reply.send(status, [JSON, NO_STORE], body)
 
     async def _read(self, app: App, request: Request) -> Message:
         if not isinstance(request.body, bytes):  # so that a payer's upload is in their own share
@@ -109,7 +112,7 @@ class McpServer:
             headers = transport.tool_headers(request, inherited, message, approval, bool(body))
             call = request.unwrapped(method, target, headers, body, request.leg)
             gathering = Gathering(backend, self._heavy, self._result_limit)
-            result = ResultReply(reply, message, gathering)
+            result = ResultReply(reply, call, message, gathering)
             # Straight to the gate: a Wasm app's own door would find an approval in the body.
             await self._calls.serve(app, gathering, route_key(call.path), call, result)
         except Refusal as refusal:

@@ -15,6 +15,7 @@ from tests.support.mcp import (
     envelope,
     message,
     post,
+    result_of,
     routing,
     tool_call,
 )
@@ -23,7 +24,7 @@ from tollhouse.manifest.document import read_document
 from tollhouse.manifest.mcp_catalogue import Catalogue
 from tollhouse.wire import strict_json
 from tollhouse.wire.mcp import read_message
-from tollhouse.wire.strict_json import MAX_CONTAINERS, MAX_DEPTH, MAX_VALUES, read_json
+from tollhouse.wire.strict_json import MAX_CONTAINERS, MAX_DEPTH, MAX_STRINGS, read_json
 
 CALL = json.dumps(tool_call(arguments={"a": 1}, meta=APPROVED)).encode()
 
@@ -217,8 +218,8 @@ def test_the_fast_checks_agree_with_a_plain_parser(text, wrapping):
 @pytest.mark.parametrize(
     ("costly", "reason"),
     [
-        (b"[%b]" % b",".join([b'"ab"'] * 830_000), "keys and values"),
-        (b"{%b}" % b",".join(b'"%x":0' % n for n in range(400_000)), "keys and values"),
+        (b"[%b]" % b",".join([b'"ab"'] * 830_000), "keys and strings"),
+        (b"{%b}" % b",".join(b'"%x":0' % n for n in range(400_000)), "keys and strings"),
         (b"[%b]" % b",".join([b"7" * 4299] * 900), "digits"),
     ],
     ids=["strings", "keys", "integers"],
@@ -237,6 +238,23 @@ def test_what_is_costly_is_refused_before_it_is_decoded(deploy, monkeypatch, cos
 
 
 def test_the_limits_count_nothing_inside_text():
-    document = {"text": '1,2:"3"' * MAX_VALUES + "7" * 5000, "numbers": [10**399] * 9}
+    document = {"text": '1,2:"3"' * MAX_STRINGS + "7" * 5000, "numbers": [10**399] * 9}
     assert read_json(json.dumps(document).encode()) == document
-    assert len(read_json(json.dumps([0] * MAX_VALUES).encode())) == MAX_VALUES
+
+
+def test_plain_values_in_arrays_are_not_limited(deploy):
+    manager = deploy()
+    arguments = {"v": [1, -2.5e-7, None] * 120_000, 'a"\\': ",1,", 'a\\"': 0, "a": 0}
+    call = json.dumps(tool_call(arguments=arguments, meta=APPROVED)).encode()
+    assert post(manager, call).charged == "5000 credits"
+    for old, new in [(b"null, 1,", b"null, 1 1,"), (b"null, 1,", b"null,,"), (b'"a"', b'"v"')]:
+        assert post(manager, call.replace(old, new, 1)).json()["error"]["code"] == -32700
+    assert [json.loads(seen.body) for seen in manager.app.requests] == [arguments]
+
+
+@pytest.mark.parametrize(
+    "values", [[1] * 120_000, ["a"] * 120_000, [10**500]], ids=["numbers", "strings", "digits"]
+)
+def test_a_result_is_structured_whatever_its_values(manager, values):
+    manager.app.script = lambda seen: seen.answer(body=json.dumps({"v": values}).encode())
+    assert result_of(manager)["structuredContent"] == {"v": values}
