@@ -13,7 +13,7 @@ from tollhouse.wire.sizes import KIB
 
 MAX_DEPTH = 64  # clients' parsers give up somewhere above 100
 MAX_CONTAINERS = 50_000  # each costs far more time and memory than its two bytes
-MAX_STRINGS = 100_000  # keys among them
+MAX_VALUES = 100_000  # keys, strings and containers; the rest is cheap to pass over
 MAX_DIGITS = 400  # a double has up to 309, and reading an integer is quadratic
 
 _WORTH_THINNING_BYTES = 128 * KIB  # outside strings
@@ -43,7 +43,7 @@ def read_outline(text: bytes) -> Any:
 def rewritten(text: bytes) -> msgspec.Raw:
     """Of a text short enough to need no limit on strings or digits. Raises ValueError."""
     if _may_pass_a_limit(text):
-        _check_nesting(b"".join(_split_at_quotes(text)[::2]))
+        _check_nesting(_brackets(b"".join(_split_at_quotes(text)[::2])))
     return msgspec.Raw(_decode(text)[1])
 
 
@@ -84,18 +84,22 @@ def _split_at_quotes(text: bytes, most: int = -1) -> list[bytes]:
 
 def _within_limits(text: bytes) -> tuple[list[bytes], bytes]:
     """The text split at its quotes, and the text with one quote in place of each string."""
-    pieces = _split_at_quotes(text, 2 * MAX_STRINGS + 1)
-    if len(pieces) > 2 * MAX_STRINGS + 1:
-        raise ValueError(f"it has more than {MAX_STRINGS} keys and strings")
+    pieces = _split_at_quotes(text, 2 * MAX_VALUES + 1)
     outside = b'"'.join(pieces[::2])
+    brackets = _brackets(outside)
+    if len(pieces) + len(brackets) > 2 * MAX_VALUES + 1:
+        raise ValueError(f"it has more than {MAX_VALUES} keys, strings, objects and arrays")
     if outside.translate(_DIGITS_AS_ZEROS).find(b"0" * (MAX_DIGITS + 1)) >= 0:
         raise ValueError(f"it has a number of more than {MAX_DIGITS} digits")
-    _check_nesting(outside)
+    _check_nesting(brackets)
     return pieces, outside
 
 
-def _check_nesting(outside_strings: bytes) -> None:
-    brackets = outside_strings.translate(_AS_BRACKETS, _NOT_STRUCTURE)
+def _brackets(outside_strings: bytes) -> bytes:
+    return outside_strings.translate(_AS_BRACKETS, _NOT_STRUCTURE)
+
+
+def _check_nesting(brackets: bytes) -> None:
     if len(brackets) > 2 * MAX_CONTAINERS:
         raise ValueError(f"it has more than {MAX_CONTAINERS} objects and arrays")
     for _ in range(MAX_DEPTH):

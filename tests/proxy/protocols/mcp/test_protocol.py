@@ -24,7 +24,7 @@ from tollhouse.manifest.document import read_document
 from tollhouse.manifest.mcp_catalogue import Catalogue
 from tollhouse.wire import strict_json
 from tollhouse.wire.mcp import read_message
-from tollhouse.wire.strict_json import MAX_CONTAINERS, MAX_DEPTH, MAX_STRINGS, read_json
+from tollhouse.wire.strict_json import MAX_CONTAINERS, MAX_DEPTH, MAX_VALUES, read_json
 
 CALL = json.dumps(tool_call(arguments={"a": 1}, meta=APPROVED)).encode()
 
@@ -218,8 +218,8 @@ def test_the_fast_checks_agree_with_a_plain_parser(text, wrapping):
 @pytest.mark.parametrize(
     ("costly", "reason"),
     [
-        (b"[%b]" % b",".join([b'"ab"'] * 830_000), "keys and strings"),
-        (b"{%b}" % b",".join(b'"%x":0' % n for n in range(400_000)), "keys and strings"),
+        (b"[%b]" % b",".join([b'"ab"'] * 830_000), "keys, strings"),
+        (b"{%b}" % b",".join(b'"%x":0' % n for n in range(400_000)), "keys, strings"),
         (b"[%b]" % b",".join([b"7" * 4299] * 900), "digits"),
     ],
     ids=["strings", "keys", "integers"],
@@ -238,7 +238,7 @@ def test_what_is_costly_is_refused_before_it_is_decoded(deploy, monkeypatch, cos
 
 
 def test_the_limits_count_nothing_inside_text():
-    document = {"text": '1,2:"3"' * MAX_STRINGS + "7" * 5000, "numbers": [10**399] * 9}
+    document = {"text": '1,2:"3"' * MAX_VALUES + "7" * 5000, "numbers": [10**399] * 9}
     assert read_json(json.dumps(document).encode()) == document
 
 
