@@ -1,11 +1,9 @@
 """Shares of the event loop, for work on a large message that cannot be done in pieces."""
 
-import asyncio
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from tollhouse.proxy.core.shares.queue import FairQueue
+from tollhouse.proxy.core.shares.lane import Lane
 from tollhouse.proxy.core.shares.usage import Owner
 from tollhouse.wire.sizes import KIB
 
@@ -28,42 +26,11 @@ class HeavyWork:
     """Middling work has a lane of its own, so that it never waits out the rests of the heaviest."""
 
     def __init__(self) -> None:
-        self._middling = _Lane()
-        self._heaviest = _Lane()
+        self._middling = Lane()
+        self._heaviest = Lane()
 
     async def run(self, owner: Owner, weight: int, work: Callable[[], Result]) -> Result:
         if weight <= _LIGHT:
             return work()
-        return await (self._middling if weight <= _MIDDLING else self._heaviest).run(owner, work)
-
-
-class _Lane:
-    """One piece runs at a time, and other calls then have the loop for as long as it took."""
-
-    def __init__(self) -> None:
-        # A turn stays at the head until its rest is over, so an app that comes meanwhile is next.
-        self._turns = FairQueue[asyncio.Future[None]]("heavy_work")
-
-    async def run(self, owner: Owner, work: Callable[[], Result]) -> Result:
-        loop = asyncio.get_running_loop()
-        turn = loop.create_future()
-        self._turns.add(owner, turn, float("inf"))  # what waits is bounded as buffered memory
-        if len(self._turns) == 1:
-            turn.set_result(None)
-        began = None
-        try:
-            await turn
-            began = time.perf_counter()
+        async with (self._middling if weight <= _MIDDLING else self._heaviest).turn(owner):
             return work()
-        finally:
-            if turn.cancelled():
-                self._turns.remove(owner, turn)
-            else:
-                loop.call_later(time.perf_counter() - began if began else 0, self._next)
-
-    def _next(self) -> None:
-        self._turns.pop()
-        while self._turns and self._turns.peek().cancelled():
-            self._turns.pop()
-        if self._turns:
-            self._turns.peek().set_result(None)
