@@ -237,7 +237,12 @@ def measure(flood: Flood) -> list[object]:
             raise SystemExit(f"the flood failed: {flood.name}")
         full = manager.metric("tollhouse_share_full_total")
         p99 = statistics.quantiles(waits, n=100)[98]
-        figures = f"{statistics.median(waits):.1f}", f"{p99:.0f}", f"{peak / 1e6:.0f}"
+        figures = (
+            f"{statistics.median(waits):.1f}",
+            f"{p99:.0f}",
+            f"{max(waits):.0f}",
+            f"{peak / 1e6:.0f}",
+        )
         return [flood.name, f"{len(waits):,}", *figures, f"{full:,.0f}"]
 
 
@@ -249,7 +254,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2**20), hard))
     os.sched_setaffinity(0, {LOAD_CORE})
     print_table(
-        ["Flood", "Honest calls", "p50 ms", "p99 ms", "Peak MB", "Refused or cut by a share"],
+        ["Flood", "Honest calls", "p50 ms", "p99 ms", "Worst ms", "Peak MB", "Refused or cut"],
         [measure(flood) for flood in FLOODS if only in flood.name],
     )
 

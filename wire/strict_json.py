@@ -43,7 +43,7 @@ def read_outline(text: bytes) -> Any:
 def rewritten(text: bytes) -> msgspec.Raw:
     """Of a text short enough to need no limit on strings or digits. Raises ValueError."""
     if _may_pass_a_limit(text):
-        _check_nesting(_brackets(b"".join(_split_at_quotes(text)[::2])))
+        _check_nesting(_brackets(b"".join(_hide_escapes(text).split(b'"')[::2])))
     return msgspec.Raw(_decode(text)[1])
 
 
@@ -73,26 +73,33 @@ def _colons(text: bytes) -> int:
     return text.count(b":") + text.count(b"\\u003a") + text.count(b"\\u003A")
 
 
-def _split_at_quotes(text: bytes, most: int = -1) -> list[bytes]:
+def _hide_escapes(text: bytes) -> bytes:
     """Escaped backslashes and quotes become the bytes 0 and 1, which JSON cannot hold."""
     if text.find(b"\0") >= 0 or text.find(b"\1") >= 0:
         raise ValueError("it has a control character")
     if text.find(b"\\") >= 0:
         text = text.replace(b"\\\\", b"\0").replace(b'\\"', b"\1")
-    return text.split(b'"', most)
+    return text
 
 
 def _within_limits(text: bytes) -> tuple[list[bytes], bytes]:
     """The text split at its quotes, and the text with one quote in place of each string."""
-    pieces = _split_at_quotes(text, 2 * MAX_VALUES + 1)
+    text = _hide_escapes(text)
+    _check_values(marks := text.count(b'"'))
+    pieces = text.split(b'"')
     outside = b'"'.join(pieces[::2])
     brackets = _brackets(outside)
-    if len(pieces) + len(brackets) > 2 * MAX_VALUES + 1:
-        raise ValueError(f"it has more than {MAX_VALUES} keys, strings, objects and arrays")
+    _check_values(marks + len(brackets))
     if outside.translate(_DIGITS_AS_ZEROS).find(b"0" * (MAX_DIGITS + 1)) >= 0:
         raise ValueError(f"it has a number of more than {MAX_DIGITS} digits")
     _check_nesting(brackets)
     return pieces, outside
+
+
+def _check_values(marks: int) -> None:
+    """Each has two quotes or two brackets."""
+    if marks > 2 * MAX_VALUES:
+        raise ValueError(f"it has more than {MAX_VALUES} keys, strings, objects and arrays")
 
 
 def _brackets(outside_strings: bytes) -> bytes:

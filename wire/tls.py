@@ -15,6 +15,9 @@ from OpenSSL import SSL
 
 RECORD_BYTES = 16384  # the most that one TLS record carries
 _RECORDS_A_TURN = 16  # then other connections get their turn
+# Once a turn of the loop has read this many, each connection reads only one. A small call takes
+# several turns, and many uploads at once would make each of them long.
+_RECORDS_FOR_ALL = 32
 _PEER_CLOSED = getattr(select, "POLLRDHUP", select.POLLHUP)  # only Linux has the first
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 _CORK = getattr(socket, "TCP_CORK", None)  # likewise
@@ -33,6 +36,15 @@ class _Scratch(threading.local):
     def __init__(self) -> None:
         buffer = _ffi.new("char[]", RECORD_BYTES * _RECORDS_A_TURN)
         self.parts = buffer, _ffi.buffer(buffer)
+        self._turn = 0.0
+        self._records_left = 0
+
+    def most_bytes(self, now: float) -> int:
+        """For one connection's read. uvloop's time stands still during a turn."""
+        if now != self._turn:
+            self._turn, self._records_left = now, _RECORDS_FOR_ALL
+        self._records_left -= _RECORDS_A_TURN
+        return RECORD_BYTES * (_RECORDS_A_TURN if self._records_left >= 0 else 1)
 
 
 _scratch = _Scratch()
@@ -123,7 +135,8 @@ class TlsTransport(asyncio.Transport):
         if 0 < size < RECORD_BYTES:
             self._protocol.data_received(self._buffer_view[:size])
             return
-        while last == RECORD_BYTES and size < len(self._buffer):
+        most = _scratch.most_bytes(self._loop.time())
+        while last == RECORD_BYTES and size < most:
             last = _ssl_read(self._ssl, self._buffer + size, RECORD_BYTES)
             size += max(last, 0)
         failure = None if last > 0 else self._failure(last)

@@ -170,9 +170,14 @@ class KeyedCall(ReplyFilter):
         """Whether a repeat could be recognised, and given the whole answer."""
         return self._whole and self._request_hash.digest is not None
 
+    @property
+    def copied_bytes(self) -> int:
+        return sum(map(len, self._pieces))
+
     def ending(self, fate: KeyFate, fee: Fee, manifest_hash: bytes) -> KeyEnding:
         answer = None
         if fate is KeyFate.REPLAYS or fate is KeyFate.OWED:
             answer = self._key.seal(Kept(fee, manifest_hash, *self._head, b"".join(self._pieces)))
+        self._pieces.clear()
         late_request = None if self._claim.request else self._key.fingerprint(self._request_hash)
         return KeyEnding(self._claim, fate is KeyFate.FREED, late_request, answer)

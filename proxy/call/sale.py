@@ -1,6 +1,7 @@
 """An approved call, from dispatch to its fee. It notes what happens; `rules/charge.py` decides."""
 
 import asyncio
+from contextlib import nullcontext
 
 from tollhouse.manifest.model import Price
 from tollhouse.proxy.call.idempotency import Key, KeyedCall
@@ -15,17 +16,22 @@ from tollhouse.proxy.core.errors import AppFault, CallerGone, Refusal
 from tollhouse.proxy.core.exchange import Backend, Context, Reply, Request
 from tollhouse.proxy.core.hub import KeyStore
 from tollhouse.proxy.core.messages import Fee, KeyEnding
+from tollhouse.proxy.core.shares.lane import Lane
 from tollhouse.proxy.core.tasks import finish
 from tollhouse.proxy.fees.recorder import FeeRecorder
 from tollhouse.proxy.rules.charge import KeyFate, Outcome, Stop, charge_for, cost_of_answer
 from tollhouse.wire.headers import scrub_answer
 from tollhouse.wire.price import price_text
+from tollhouse.wire.sizes import KIB
+
+_LARGE_ANSWER_BYTES = 32 * KIB
 
 
 class Seller:
     def __init__(self, recorder: FeeRecorder, keys: KeyStore, issuer: str, limits: Limits) -> None:
         self._recorder = recorder
         self._keys = keys
+        self._large_answers = Lane()
         self._issuer = issuer
         self._call_ids = call_ids(recorder.worker)
         self._kept_bytes = limits.stored_answer_bytes
@@ -77,14 +83,30 @@ class Seller:
             charge = charge_for(price, outcome)
             fee.credits = charge.credits
             if keyed and charge.key is KeyFate.OWED:
-                ending = keyed.ending(charge.key, fee, manifest_hash)
-                await finish(self._record_once_kept(fee, ending, context))
+                await self._keep_in_turn(keyed, fee, manifest_hash, context)
             else:
                 self._record(fee, context)
                 if keyed:
                     self._recorder.end_key(keyed.ending(charge.key, fee, manifest_hash))
                 if receipting and fee.credits:
                     receipting.keep_if_unsent(self._recorder)
+
+    async def _keep_in_turn(
+        self, keyed: KeyedCall, fee: Fee, manifest_hash: bytes, context: Context
+    ) -> None:
+        """Nobody waits for an abandoned call's answer, but every keyed call waits for the disk."""
+        large, ending = keyed.copied_bytes > _LARGE_ANSWER_BYTES, None
+        try:
+            async with (
+                self._large_answers.turn((fee.app, fee.caller_sub)) if large else nullcontext()
+            ):
+                ending = keyed.ending(KeyFate.OWED, fee, manifest_hash)
+                await finish(self._record_once_kept(fee, ending, context))
+        finally:
+            if ending is None:  # cut while it waited
+                fee.credits = 0
+                self._record(fee, context)
+                self._recorder.end_key(keyed.ending(KeyFate.HELD, fee, manifest_hash))
 
     async def _record_once_kept(self, fee: Fee, ending: KeyEnding, context: Context) -> None:
         kept = False

@@ -4,6 +4,7 @@ Every protocol (plain HTTP, sealed sessions, MCP) turns its input into a Request
 Reply, and every runtime turns a Request into an Answer. So one gate serves them all.
 """
 
+import io
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -141,10 +142,10 @@ class Request:
         self.check_length(limit)
         body = self.body
         if not isinstance(body, bytes):
-            collected = bytearray()
-            while len(collected) <= limit and (piece := await body.read()):
-                collected += piece
-            body = bytes(collected)
+            collected = io.BytesIO()  # unlike a bytearray, it becomes bytes with no copy
+            while collected.tell() <= limit and (piece := await body.read()):
+                collected.write(piece)
+            body = collected.getvalue()
         if len(body) > limit:
             raise body_too_large(limit)
         self.body = body

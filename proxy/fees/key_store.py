@@ -1,17 +1,11 @@
 """What workers ask the hub about idempotency keys, kept content and proofs that are good once."""
 
-import contextlib
 from functools import partial
 
 from tollhouse.proxy.core.errors import Refusal, retry_after
 from tollhouse.proxy.core.messages import Claim, KeyEnding, KeyHolder, KeyName
-from tollhouse.proxy.core.shares.lane import Lane
 from tollhouse.proxy.fees import kept, keys
 from tollhouse.proxy.fees.store import FeeStore
-from tollhouse.wire.sizes import KIB
-
-# Nobody waits for an abandoned call's answer, but every keyed call waits for the disk.
-_LARGE_ANSWER_BYTES = 32 * KIB
 
 
 class StoredKeys:
@@ -20,7 +14,6 @@ class StoredKeys:
     def __init__(self, store: FeeStore) -> None:
         self._store = store
         self._tables = store.tables
-        self._large_answers = Lane()
         self._claim_all = store.tables.claim
 
     async def claim_key(self, claim: Claim) -> KeyHolder | None:
@@ -45,11 +38,8 @@ class StoredKeys:
         return True
 
     async def keep_owed(self, ending: KeyEnding) -> bool:
-        large = len(ending.answer or b"") > _LARGE_ANSWER_BYTES
-        turn = self._large_answers.turn((ending.claim.app, ending.claim.payer))
         try:
-            async with turn if large else contextlib.nullcontext():
-                return await self._store.write(partial(self._tables.keep_owed, ending=ending))
+            return await self._store.write(partial(self._tables.keep_owed, ending=ending))
         except Refusal:
             return False
 

@@ -5,6 +5,7 @@ import ipaddress
 import socket
 import weakref
 from functools import lru_cache
+from time import perf_counter
 
 from OpenSSL import SSL
 
@@ -15,7 +16,7 @@ from tollhouse.proxy.core.metrics import Tally
 from tollhouse.proxy.evidence.leaves import Leaves
 from tollhouse.proxy.http.connection import Connection, HttpServer
 
-_MOST_A_TURN = 128
+_LEAST_SECONDS, _MOST_SECONDS = 0.001, 0.015  # of accepting, in one turn of the loop
 _PAUSE_SECONDS = 0.1  # after accepting has failed, as when descriptors have run out
 _LINGER_AT_EXIT_SECONDS = 0.2
 
@@ -40,6 +41,7 @@ class Listener:
         self._leaves = leaves
         leaves.admits = self._admits
         self._tally = tally
+        self._accepted_at = 0.0
         self._app_subnet = app_subnet
         self._loop = asyncio.get_running_loop()
         limits = server.limits
@@ -57,11 +59,14 @@ class Listener:
             self._loop.add_reader(self._socket.fileno(), self._accept)
 
     def _accept(self) -> None:
-        # Few at a time, so that the other workers get their share; but more as each turn of the
-        # loop grows longer, or newcomers would starve.
-        for _ in range(min(_MOST_A_TURN, 1 + len(self.connections) // 8)):
-            if not self._accept_one():
-                return
+        # Few at a time, so that the other workers get their share. And for only as long as the rest
+        # of the turn took, so that neither newcomers nor calls in flight starve the others.
+        began = perf_counter()
+        until = began + min(max(began - self._accepted_at, _LEAST_SECONDS), _MOST_SECONDS)
+        for _ in range(1 + len(self.connections) // 8):
+            if not self._accept_one() or perf_counter() > until:
+                break
+        self._accepted_at = perf_counter()
 
     def _accept_one(self) -> bool:
         try:
