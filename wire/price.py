@@ -1,6 +1,9 @@
 """A price's text: what a 402 asks, an approval must equal and a paid answer states."""
 
+from functools import lru_cache
 
+
+@lru_cache(maxsize=1024)
 def price_text(credits: int) -> str:
     return f"{credits} credits"
 

@@ -18,7 +18,7 @@ from tollhouse.proxy.fees.loans import Borrowed
 
 # A fee is handed in at once unless another just was. A sync for every call would cost more than
 # the call, and a crash may lose the last 100 ms.
-_REST_SECONDS = 0.02
+_REST_SECONDS = 0.04
 
 
 class FeeRecorder:

@@ -85,9 +85,9 @@ class CallerStream(asyncio.Protocol):
     # Reading.
 
     def data_received(self, data: bytes) -> None:
-        # A batch runs before the next read, so the bytes stay in order.
-        if self.turns.calls > self.busy:
-            self.turns.parses.add((self, data))
+        turns = self.turns
+        if turns.calls > self.busy or turns.parses.items:  # which may hold our earlier bytes
+            turns.parses.add((self, data))
         else:
             self.parse(data)
 

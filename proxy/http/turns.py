@@ -14,7 +14,7 @@ class Parsing(Protocol):
 class Turns:
     def __init__(self) -> None:
         self.calls = 0  # in flight
-        self.parses = Batch(_parse)
+        self.parses = Batch(_parse, patience=3)
         self.writes = Batch(_write)
 
 

@@ -39,7 +39,7 @@ class Pool:
     def __init__(self, target: HttpTarget, limits: Limits) -> None:
         self.limits = limits
         self.writes = Batch(_write)
-        self.parses = Batch(AppConnection.parse_batched)
+        self.parses = Batch(AppConnection.parse_batched, patience=2)
         self._target = target
         self._loop = asyncio.get_running_loop()
         self._deadlines = Deadlines(min(limits.first_byte_seconds, limits.stall_seconds))
