@@ -15,9 +15,8 @@ from OpenSSL import SSL
 
 RECORD_BYTES = 16384  # the most that one TLS record carries
 _RECORDS_A_TURN = 16  # then other connections get their turn
-# Once a turn of the loop has read this many, each connection reads only one. A small call takes
-# several turns, and many uploads at once would make each of them long.
-_RECORDS_FOR_ALL = 32
+# Many uploads at once divide this many. A small call takes several turns, so each must be short.
+_RECORDS_FOR_ALL = 56
 _PEER_CLOSED = getattr(select, "POLLRDHUP", select.POLLHUP)  # only Linux has the first
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 _CORK = getattr(socket, "TCP_CORK", None)  # likewise
@@ -37,14 +36,15 @@ class _Scratch(threading.local):
         buffer = _ffi.new("char[]", RECORD_BYTES * _RECORDS_A_TURN)
         self.parts = buffer, _ffi.buffer(buffer)
         self._turn = 0.0
-        self._records_left = 0
+        self._readers = self._last_readers = 0
 
     def most_bytes(self, now: float) -> int:
-        """For one connection's read. uvloop's time stands still during a turn."""
+        """For one connection's long read. uvloop's time stands still during a turn."""
         if now != self._turn:
-            self._turn, self._records_left = now, _RECORDS_FOR_ALL
-        self._records_left -= _RECORDS_A_TURN
-        return RECORD_BYTES * (_RECORDS_A_TURN if self._records_left >= 0 else 1)
+            self._turn, self._last_readers, self._readers = now, self._readers, 0
+        self._readers += 1
+        share = _RECORDS_FOR_ALL // max(self._readers, self._last_readers)
+        return RECORD_BYTES * min(share, _RECORDS_A_TURN)
 
 
 _scratch = _Scratch()

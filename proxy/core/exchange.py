@@ -51,7 +51,7 @@ class Context(msgspec.Struct):
     """What belongs to one call, through whatever protocols it is unwrapped."""
 
     record: RequestRecord  # what the log and the metrics will say of it
-    # Whose bytes these are, if no payer's: a connection or a session. None if a gateway mixes them.
+    # Whose bytes these are: a connection or a sealed session. None if a gateway mixes strangers'.
     sender: object
     payer: str | None = None
     price: Price | None = None  # once the payer has approved it

@@ -1,42 +1,54 @@
 """The idle connections to one app, and who may use each. No I/O.
 
 A connection that has carried a body may still hold part of it, unread. So from then on it serves
-only the same caller, and those bytes can spoil no one else's call.
+only the same sender or the same payer, and those bytes can spoil no one else's call. Both are kept:
+one payer may use many connections, and a relay's one connection may carry many payers.
 """
 
 from typing import Generic, TypeVar
 
 Connection = TypeVar("Connection")
 
-ANYONE = None
-
 
 class IdleConnections(Generic[Connection]):
     """The latest is used first, so that those which are not needed grow old and close."""
 
     def __init__(self) -> None:
-        self._callers: dict[Connection, object] = {}
-        self._by_caller: dict[object, dict[Connection, None]] = {}
+        self._for_anyone: dict[Connection, None] = {}
+        self._owners: dict[Connection, tuple[object, str | None]] = {}
+        self._by_sender: dict[object, Connection] = {}
+        self._by_payer: dict[str | None, dict[Connection, None]] = {}
 
-    def add(self, connection: Connection, caller: object) -> None:
-        self._callers[connection] = caller
-        if caller in self._by_caller:
-            self._by_caller[caller][connection] = None
-        else:
-            self._by_caller[caller] = {connection: None}
+    def add_for_anyone(self, connection: Connection) -> None:
+        self._for_anyone[connection] = None
 
-    def take(self, caller: object) -> Connection | None:
-        if (theirs := self._by_caller.get(caller)) is None:
-            return None if caller is ANYONE else self.take(ANYONE)
-        connection, _ = theirs.popitem()
-        del self._callers[connection]
-        if not theirs:
-            del self._by_caller[caller]
+    def add_for(self, connection: Connection, sender: object, payer: str | None) -> None:
+        self._owners[connection] = sender, payer
+        if sender is not None:
+            self._by_sender[sender] = connection
+        if payer is not None:
+            if payer in self._by_payer:
+                self._by_payer[payer][connection] = None
+            else:
+                self._by_payer[payer] = {connection: None}
+
+    def take(self, sender: object, payer: str | None) -> Connection | None:
+        connection = self._by_sender.get(sender)
+        if connection is None:
+            connection = next(reversed(self._by_payer.get(payer) or self._for_anyone), None)
+        if connection is not None:
+            self.remove(connection)
         return connection
 
     def remove(self, connection: Connection) -> None:
-        if connection in self._callers:
-            caller = self._callers.pop(connection)
-            del self._by_caller[caller][connection]
-            if not self._by_caller[caller]:
-                del self._by_caller[caller]
+        if (owners := self._owners.pop(connection, None)) is None:
+            self._for_anyone.pop(connection, None)
+            return
+        sender, payer = owners
+        if self._by_sender.get(sender) is connection:
+            del self._by_sender[sender]
+        if payer is not None:
+            theirs = self._by_payer[payer]
+            del theirs[connection]
+            if not theirs:
+                del self._by_payer[payer]

@@ -7,7 +7,7 @@ from functools import partial
 
 from tollhouse.proxy.backends.http.bodies import begins_blank
 from tollhouse.proxy.backends.http.connection import AppConnection
-from tollhouse.proxy.backends.http.idle import ANYONE, IdleConnections
+from tollhouse.proxy.backends.http.idle import IdleConnections
 from tollhouse.proxy.config.settings import Limits
 from tollhouse.proxy.core.batch import Batch
 from tollhouse.proxy.core.deadlines import Deadlines
@@ -52,7 +52,7 @@ class Pool:
 
     async def send(self, request: Request, header_lines: bytes) -> Answer:
         context = request.context
-        connection = self._idle.take(context.payer or context.sender) or await self._connect()
+        connection = self._idle.take(context.sender, context.payer) or await self._connect()
         try:
             await connection.begin(request, header_lines)
             if connection.fault:
@@ -102,10 +102,7 @@ class Pool:
     def reuse(self, connection: AppConnection, request: Request) -> None:
         connection.deadline = self._loop.time() + _IDLE_SECONDS
         if not connection.carried_body:
-            self._idle.add(connection, ANYONE)
-            return
-        if (caller := request.context.payer or request.context.sender) is None:
-            connection.transport.close()
+            self._idle.add_for_anyone(connection)
             return
         if isinstance(body := request.body, bytes) and body:
             # An unread body would spoil even its own sender's next call.
@@ -118,7 +115,7 @@ class Pool:
                 if not self._checked_enough():
                     connection.check_for_leftovers(partial(self._note_verdict, kind))
                     return
-        self._idle.add(connection, caller)
+        self._idle.add_for(connection, request.context.sender, request.context.payer)
 
     def _checked_enough(self) -> bool:
         return len(self._reads_body) >= _KINDS_CHECKED

@@ -105,7 +105,7 @@ class SealedDoor:
         outer.body = envelope = b""  # or it would stay in memory for as long as the call runs
         await self._table.accept(session_id, counter)
 
-        outer.context.sender = (session_id,)  # wrapped, so that no payer can be named after it
+        outer.context.sender = session_id
         reply = SealedReply(outer_reply, channel, context, partial(count_buffered, outer))
         try:
             if (target := contents.without_marker(outer.target)) is None:

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.manager import encode_request, eventually, read_response
 from tollhouse.proxy.backends.http.bodies import may_begin_with_request, may_hold_request
-from tollhouse.proxy.backends.http.idle import ANYONE, IdleConnections
+from tollhouse.proxy.backends.http.idle import IdleConnections
 
 HIDDEN = encode_request("POST", "/browse?stranger")
 
@@ -176,15 +176,29 @@ def test_no_start_of_a_request_passes_for_harmless():
 def test_an_idle_connection_goes_only_to_those_who_may_use_it(seed):
     chance, idle, owners = random.Random(seed), IdleConnections(), {}
     for number in range(2000):
-        caller, roll = chance.choice((ANYONE, 1, 2, "a", "b")), chance.random()
-        if roll < 0.45:
-            idle.add(number, caller)
-            owners[number] = caller
+        sender, payer = chance.choice((None, 1, 2, 3)), chance.choice((None, "a", "b"))
+        roll = chance.random()
+        if roll < 0.1:
+            idle.add_for_anyone(number)
+            owners[number] = None
+        elif roll < 0.45:
+            idle.add_for(number, sender, payer)
+            owners[number] = sender, payer
         elif roll < 0.55 and owners:
             closed = chance.choice(list(owners))
             idle.remove(closed)
             del owners[closed]
-        elif (taken := idle.take(caller)) is None:
-            assert not {ANYONE, caller} & set(owners.values())
-        else:
-            assert owners.pop(taken) in (ANYONE, caller)
+        elif (taken := idle.take(sender, payer)) is None:
+            assert not any(each is None or (payer and each[1] == payer) for each in owners.values())
+        elif (owner := owners.pop(taken)) is not None:
+            assert (sender and owner[0] == sender) or (payer and owner[1] == payer)
+
+
+def test_a_relays_many_payers_keep_its_connection_to_the_app(deploy):
+    manager = deploy()
+    with manager.connect() as relay:
+        for number in range(30):
+            approval = manager.approval(subject=f"payer-{number}")
+            relay.sendall(encode_request("POST", "/browse", approval, b"{}"))
+            assert read_response(relay).status == 200
+    assert manager.app.connections < 15

@@ -53,6 +53,23 @@ def test_an_owners_abandoned_answers_evict_nobody_elses(deploy):
         manager.restart()
 
 
+def test_large_abandoned_answers_are_charged_only_if_they_can_be_collected(deploy):
+    manager = deploy(limits={"buffered_bytes": 3_000_000})
+    go_on = slow_when_asked(manager, size=900_000)
+    for number in range(24):
+        abandon(manager, manager.approval() | {"Idempotency-Key": number})
+    go_on.set()
+    manager.settle_down()
+    charged = {fee["call_id"] for fee in manager.fees()}
+    retries = [
+        manager.pay("/browse?slow", manager.approval() | {"Idempotency-Key": number})
+        for number in range(24)
+    ]
+    assert {retry.status for retry in retries} <= {200, 409}
+    collected = {retry.headers["X-Billing-Call-Id"] for retry in retries if retry.status == 200}
+    assert charged and collected == charged and len(manager.fees()) == len(charged)
+
+
 def test_a_payer_who_fills_the_table_of_keys_is_the_only_one_refused(deploy):
     manager = with_other_app(deploy, limits={"stored_keys": 30})
     assert [keyed(manager, n, "hog").status for n in range(32)] == [200] * 30 + [503] * 2
