@@ -5,6 +5,7 @@ import statistics
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from bench.ledger import DATABASES, empty_database
@@ -12,10 +13,8 @@ from bench.rig import (
     CORES,
     Door,
     Rig,
-    Run,
     cpu_seconds,
     family,
-    median,
     print_table,
     resident_bytes,
 )
@@ -49,33 +48,34 @@ def taking_turns(manager: Manager, payers: list[str]) -> str:
         request = function() n = n + 1; return requests[n % #requests + 1] end"""
 
 
-def priced_calls(workers: int, payer_count: int, rounds: int) -> tuple[Run, Run]:
-    """Without and with holds, in turns. The fees are pulled each second, which counts too."""
-    with Rig() as rig:
-        plain, prepaid = (rig.manager(cores=CORES[-workers:], workers=workers) for _ in range(2))
-        with platform_of(prepaid, accounts=payer_count) as platform:
+def priced_calls(workers: int, payer_count: int, rounds: int) -> list[float]:
+    """CPU µs a call, without and with holds. Pulling the fees each second counts too.
+
+    Both managers run at once on the same cores, so the machine's noise falls on them alike.
+    """
+    with Rig() as rig, ThreadPoolExecutor() as threads:
+        both = [rig.manager(cores=CORES[-workers:], workers=workers) for _ in range(2)]
+        with platform_of(both[1], accounts=payer_count) as platform:
             platform.pull()
         payers = list(map(crowds.subject, range(payer_count)))
-        scripts = {manager: taking_turns(manager, payers) for manager in (plain, prepaid)}
-        runs: dict[Manager, list[Run]] = {plain: [], prepaid: []}
+        scripts = {manager: taking_turns(manager, payers) for manager in both}
+
+        def load(manager: Manager) -> None:
+            door, approval = Door.of(manager), manager.approval()
+            rig.wrk(door, "/browse", approval, seconds=1, lua=scripts[manager], paid=True)
+
+        def used(manager: Manager) -> tuple[float, float]:
+            calls = manager.metric("tollhouse_credits_charged_total") / 5000
+            return cpu_seconds(manager.process.pid), calls
+
+        list(threads.map(load, both))  # each token is verified once
+        before = list(map(used, both))
         for _ in range(rounds):
-            for manager, its_runs in runs.items():
-                before = cpu_seconds(manager.process.pid)
-                charged = manager.metric("tollhouse_credits_charged_total")
-                run = rig.wrk(
-                    Door.of(manager),
-                    "/browse",
-                    manager.approval(),
-                    seconds=1,
-                    lua=scripts[manager],
-                    paid=True,
-                )
-                calls = (manager.metric("tollhouse_credits_charged_total") - charged) / 5000
-                cpu_us = (cpu_seconds(manager.process.pid) - before) / calls * 1e6
-                its_runs.append(Run(run.rate, cpu_us, run.p50_ms, run.p99_ms, run.resident_mb))
-        if (plain.metric("tollhouse_prepaid"), prepaid.metric("tollhouse_prepaid")) != (0, 1):
+            list(threads.map(load, both))
+        after = list(map(used, both))
+        if [manager.metric("tollhouse_prepaid") for manager in both] != [0, 1]:
             raise SystemExit("holds were not on in just one of the two managers")
-    return median(runs[plain]), median(runs[prepaid])
+    return [(b[0] - a[0]) / (b[1] - a[1]) * 1e6 for a, b in zip(before, after, strict=True)]
 
 
 def idle_pull_ms(puller: Puller) -> float:
@@ -149,17 +149,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--database", choices=DATABASES, help="default: both")
     parser.add_argument("--accounts", type=int, default=1_000_000)
-    parser.add_argument("--rounds", type=int, default=25)
+    parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
     kinds = [arguments.database] if arguments.database else DATABASES
 
     rows = []
     for workers, payers in ((1, 1), (1, 1000), (2, 1), (2, 1000)):
         plain, prepaid = priced_calls(workers, payers, arguments.rounds)
-        change = f"{prepaid.cpu_us / plain.cpu_us - 1:+.1%}"
-        rows.append(
-            [workers, f"{payers:,}", f"{plain.cpu_us:.1f}", f"{prepaid.cpu_us:.1f} ({change})"]
-        )
+        change = f"{prepaid / plain - 1:+.1%}"
+        rows.append([workers, f"{payers:,}", f"{plain:.1f}", f"{prepaid:.1f} ({change})"])
     print_table(["Workers", "Payers", "CPU µs a priced call", "With holds"], rows)
 
     headings = ["First sync, s", "Slowest answer meanwhile, ms", "Resident MB", "Idle pull, ms"]

@@ -187,15 +187,14 @@ class Rig(contextlib.ExitStack):
         paid: bool = False,
     ) -> Run:
         """Fails unless every answer is as expected and, if `paid`, has exactly one fee."""
-        (self.folder / "body").write_bytes(body)
+        folder = self.subfolder()
+        (folder / "body").write_bytes(body)
         script = [f"wrk.headers[{json.dumps(k)}] = {json.dumps(v)}" for k, v in headers.items()]
         if body:
-            script.append(
-                f'wrk.method = "POST"; wrk.body = io.open("{self.folder}/body"):read("*a")'
-            )
-        (self.folder / "load.lua").write_text("\n".join([*script, lua, _REPORT]))
+            script.append(f'wrk.method = "POST"; wrk.body = io.open("{folder}/body"):read("*a")')
+        (folder / "load.lua").write_text("\n".join([*script, lua, _REPORT]))
         command = [*pinned(LOAD_CORE), program("wrk"), "-t1", f"-c{connections}", f"-d{seconds}s"]
-        command += ["--timeout", "30s", "-s", str(self.folder / "load.lua")]
+        command += ["--timeout", "30s", "-s", str(folder / "load.lua")]
 
         checked = checking_fees(door, connections) if paid else contextlib.nullcontext([])
         with checked as answered:
