@@ -68,7 +68,8 @@ def priced_calls(workers: int, payer_count: int, rounds: int) -> list[float]:
             calls = manager.metric("tollhouse_credits_charged_total") / 5000
             return cpu_seconds(manager.process.pid), calls
 
-        list(threads.map(load, both))  # each token is verified once
+        for _ in range(3):  # each worker first verifies each token, and borrows for each payer
+            list(threads.map(load, both))
         before = list(map(used, both))
         for _ in range(rounds):
             list(threads.map(load, both))

@@ -52,19 +52,18 @@ class Lender:
         self._waiting[name].append(ask)
         return await ask.missing
 
-    def take_back(self, worker: int, name: str, amount: int) -> None:
-        loans = self._lent.get(name, {})
-        if worker in loans:
-            loans[worker] -= amount
-            if not loans[worker]:
-                del loans[worker]
-            if not loans:
-                del self._lent[name]
+    def take_back(self, worker: int, amounts: Mapping[str, int]) -> None:
+        for name, amount in amounts.items():
+            if (loans := self._lent.get(name)) and worker in loans:
+                loans[worker] = left = loans[worker] - amount
+                if not left:
+                    del loans[worker]
+                    if not loans:
+                        del self._lent[name]
 
     def write_off(self, worker: int) -> None:
         """What a dead worker had not handed in is never charged, so all of it is free again."""
-        for name, loans in list(self._lent.items()):
-            self.take_back(worker, name, loans.get(worker, 0))
+        self.take_back(worker, {name: loans.get(worker, 0) for name, loans in self._lent.items()})
 
     async def recall(self, names: Iterable[str]) -> None:
         wanted: dict[int, list[str]] = {}

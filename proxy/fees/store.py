@@ -39,7 +39,7 @@ class FeeStore:
         self._limits = limits
         self._stored: Counter[str] = Counter()
         self._unstored: Counter[str] = Counter()
-        self._unstored_credit: Counter[str] = Counter()
+        self._unstored_credit: dict[int, dict[str, int]] = {}  # of each Records, by its id
         self._failed: list[Records] = []
         self._borrowers: dict[int, Borrower] = {}
         self.credit = Lender(Loanable.CREDIT, self._unspent_credit, self._borrowers)
@@ -87,9 +87,7 @@ class FeeStore:
         return await self._lenders[what].lend(worker, name, need, recall)
 
     def take_back(self, worker: int, what: Loanable, amounts: dict[str, int]) -> None:
-        lender = self._lenders[what]
-        for name, amount in amounts.items():
-            lender.take_back(worker, name, amount)
+        self._lenders[what].take_back(worker, amounts)
 
     async def _unused_slots(self, app: str) -> int:
         return self._capacity - self._stored[app] - self._unstored[app]
@@ -100,7 +98,7 @@ class FeeStore:
         stored = await self._or_refuse(self._database.read_together(self._spendable, payer))
         if stored is None:
             raise awaiting_balances()
-        return stored - self._unstored_credit[payer]
+        return stored - sum(spent.get(payer, 0) for spent in self._unstored_credit.values())
 
     async def set_terms(self, terms: Terms) -> None:
         """Once it returns, no credit is used that was lent before."""
@@ -131,7 +129,7 @@ class FeeStore:
         self.take_back(worker, Loanable.SLOTS, slots)
         self.take_back(worker, Loanable.CREDIT, records.credit)
         self._unstored += slots
-        self._unstored_credit.update(records.credit)
+        self._unstored_credit[id(records)] = records.credit
         records.spent_ids = self.spent_ids.take_unstored()
         self._store([records])
 
@@ -160,7 +158,7 @@ class FeeStore:
                 return
             for records in handed_in:
                 self._unstored -= records.slots()
-                self._unstored_credit -= Counter(records.credit)
+                self._unstored_credit.pop(id(records), None)
                 for batch in records.fees:
                     self.credits_charged[batch.app] += batch.credits
 
