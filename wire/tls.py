@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import select
 import socket
-import struct
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -13,12 +12,13 @@ from typing import Any
 from cryptography.hazmat.bindings.openssl.binding import Binding
 from OpenSSL import SSL
 
+from tollhouse.wire.sockets import reset_on_close
+
 RECORD_BYTES = 16384  # the most that one TLS record carries
 _RECORDS_A_TURN = 16  # then other connections get their turn
 # Many uploads at once divide this many. A small call takes several turns, so each must be short.
 _RECORDS_FOR_ALL = 56
 _PEER_CLOSED = getattr(select, "POLLRDHUP", select.POLLHUP)  # only Linux has the first
-_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 _CORK = getattr(socket, "TCP_CORK", None)  # likewise
 # Post-quantum first, then the cheap curves. P-384 costs ten times as much, so it is a last resort.
 _GROUPS = b"*X25519MLKEM768/*X25519:P-256/P-384"
@@ -254,8 +254,7 @@ class TlsTransport(asyncio.Transport):
 
     def reset(self) -> None:
         """Aborts, and makes the kernel drop what it has not delivered."""
-        with contextlib.suppress(OSError):
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+        reset_on_close(self._socket)
         self.abort()
 
     def _say_goodbye(self) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import socket
-import struct
 from collections.abc import Callable
 from typing import Protocol, cast
 
@@ -21,7 +20,6 @@ _USUALLY_BODILESS = frozenset(("GET", "HEAD", "OPTIONS", "TRACE", "DELETE"))
 # by this long, and is never sent to an app that has answered without it.
 _WITHHELD_SECONDS = 0.25
 _ONE_WRITE_BYTES = 16 * KIB  # a new socket's buffer takes this much at once
-_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 class Owner(Protocol):
@@ -218,11 +216,6 @@ class AppConnection(AnswerReader):
             self._on_verdict = None
             on_verdict(False)
         super().not_http()
-
-    def reset_on_close(self) -> None:
-        with contextlib.suppress(OSError):
-            sock = self.transport.get_extra_info("socket")
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
 
     def drop(self) -> None:
         self._owner.withdraw(self)

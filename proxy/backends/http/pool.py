@@ -13,6 +13,7 @@ from tollhouse.proxy.core.batch import Batch
 from tollhouse.proxy.core.deadlines import Deadlines
 from tollhouse.proxy.core.errors import AppFault
 from tollhouse.proxy.core.exchange import Answer, Request
+from tollhouse.wire.sockets import reset_on_close
 
 # A request that crosses the app's own close cannot be sent again, so we close first. Common
 # servers keep an idle connection for two seconds or more.
@@ -85,7 +86,7 @@ class Pool:
             self._connections.add(connection)
             self._deadlines.watch(connection)
             if self._count_opened() > _OPENED_A_SECOND:
-                connection.reset_on_close()
+                reset_on_close(connection.transport.get_extra_info("socket"))
         return connection
 
     def _check_open(self) -> None:
