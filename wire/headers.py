@@ -43,9 +43,8 @@ _OURS_IN_ANSWERS = re.compile(
 _CACHING = frozenset((b"cache-control", b"cdn-cache-control", b"surrogate-control"))
 _TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
-
-
-_name, _value = itemgetter(0), itemgetter(1)
+_PRIVATE = (b"Cache-Control", b"private")
+_name = itemgetter(0)
 
 
 class BadHeader(ValueError):
@@ -57,19 +56,22 @@ _remembered = functools.lru_cache(maxsize=256)
 
 
 @_remembered
-def _request_plan(names: tuple[bytes, ...]) -> tuple[list[bytes], list[bool], bool]:
-    """The names in lower case, which of them may go to the app, and whether any is repeated."""
+def _request_plan(names: tuple[bytes, ...], connection: bytes) -> tuple[list[bytes], bytes, bool]:
+    """The names in lower case, a format for the lines that go to the app, and whether any repeats."""
     lower = [name.lower() for name in names]
     repeated = {name for name, count in Counter(lower).items() if count > 1}
     if ambiguous := repeated & _SINGLE:
         raise BadHeader(f"the header {min(ambiguous).decode()} may be sent only once")
     if b"sec-websocket-key1" in lower:  # a draft's handshake, whose body has no stated length
         raise BadHeader("the header sec-websocket-key1 is not served")
-    passes = [
-        not (name in _HELD or name in _HOP_BY_HOP or _FORGED.fullmatch(name))
-        for name in map(_dashed, lower)
+    named = _named_in(connection)
+    lines = [
+        b"%.0b"
+        if name in named or dashed in _HELD or dashed in _HOP_BY_HOP or _FORGED.fullmatch(dashed)
+        else sent.replace(b"%", b"%%") + b": %b\r\n"
+        for sent, name, dashed in zip(names, lower, map(_dashed, lower), strict=True)
     ]
-    return lower, passes, bool(repeated)
+    return lower, b"".join(lines), bool(repeated)
 
 
 @_remembered
@@ -121,41 +123,38 @@ def render(headers: Iterable[tuple[bytes, bytes]]) -> bytes:
     return lines + b"\r\n" if lines else b""
 
 
-def sort_request_headers(headers: Headers) -> tuple[dict[bytes, bytes], Headers]:
-    """All by lower-case name, with repeats joined; and those that may go to the app.
+def sort_request_headers(headers: Headers) -> tuple[dict[bytes, bytes], bytes]:
+    """All by lower-case name, with repeats joined; and the lines that may go to the app.
 
     Raises BadHeader.
     """
-    lower, passes, repeats = _request_plan(tuple(map(_name, headers)))
-    fields = dict(zip(lower, map(_value, headers)))  # noqa: B905
+    names, values = zip(*headers) if headers else ((), ())  # noqa: B905
+    lower, lines, repeats = _request_plan(names, b"")
+    fields = dict(zip(lower, values))  # noqa: B905
     if repeats:
         fields.clear()
-        for name, (_, value) in zip(lower, headers, strict=True):
+        for name, value in zip(lower, values, strict=True):
             fields[name] = fields[name] + b", " + value if name in fields else value
-    passed = list(compress(headers, passes))
     if b"connection" in fields:
-        return fields, _without_named(passed, fields[b"connection"])
-    return fields, passed
+        lines = _request_plan(names, fields[b"connection"])[1]
+    return fields, lines % values
 
 
 def scrub_answer(headers: Headers, paid: bool) -> list[tuple[bytes, bytes]]:
     passes, connection, caching = _answer_plan(tuple(map(_name, headers)), paid)
     passed = list(compress(headers, passes))
     for index in connection:
-        passed = _without_named(passed, headers[index][1])
+        if (value := headers[index][1]) != b"keep-alive":
+            named = _named_in(value)
+            passed = [header for header in passed if header[0].lower() not in named]
     if paid:
         said = caching and b",".join([headers[index][1] for index in caching])
-        passed.append((b"Cache-Control", _private(said) if said else b"private"))
+        passed.append((b"Cache-Control", _private(said)) if said else _PRIVATE)
     return passed
 
 
-def _without_named(
-    headers: list[tuple[bytes, bytes]], connection: bytes
-) -> list[tuple[bytes, bytes]]:
-    if connection == b"keep-alive":
-        return headers
-    named = set(list_items(connection)) - {b"host", b"content-length"}
-    return [header for header in headers if header[0].lower() not in named]
+def _named_in(connection: bytes) -> set[bytes]:
+    return set(list_items(connection)) - {b"host", b"content-length"}
 
 
 def _private(cache_control: bytes) -> bytes:

@@ -161,9 +161,20 @@ class TlsTransport(asyncio.Transport):
         return None
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
-        if self._closing or not data:
+        if data:
+            self._write(bytes(data))
+
+    def write_now(self, data: bytes) -> bool:
+        """Whether the kernel has it all. That stays so even if the peer then leaves at once."""
+        if not self._reading:  # a write would seem to succeed even if the peer had left
+            self.notice_hang_up()
+        if data:
+            self._write(data)
+        return self.blocked_since is None and not self._closing
+
+    def _write(self, data: bytes) -> None:
+        if self._closing:
             return
-        data = bytes(data)
         if self._unsent:
             self._unsent.append(data)
         elif not self._send(data) and not self._closed:

@@ -5,22 +5,26 @@ from functools import lru_cache
 
 from tollhouse.proxy.core.caller import Caller
 from tollhouse.proxy.core.exchange import Answer, Reply, Request
-from tollhouse.wire.headers import Headers, render
+from tollhouse.wire.headers import Headers
 
 
 def header_lines(request: Request, credentials: bytes, caller: Caller, role: str | None) -> bytes:
     """What the app is sent: the caller's headers that may pass, then what we assert."""
     peer = request.peer
-    ours = ""
+    lines = b"%b%bX-Forwarded-Host: %b\r\n%b" % (
+        request.passed,
+        credentials,
+        request.fields[b"host"],
+        _arrival(peer.address, request.leg, peer.attestation),
+    )
     if caller.asserted:
-        ours += f"X-Privasys-Sub: {caller.asserted}\r\n"
+        lines += f"X-Privasys-Sub: {caller.asserted}\r\n".encode()
         if caller.via:
-            ours += f"X-Privasys-Sub-Via: {caller.via}\r\n"
+            lines += f"X-Privasys-Sub-Via: {caller.via}\r\n".encode()
     if role and caller.platform:
-        ours += f"X-Privasys-Configure-Authorized: role={role}; sub={caller.platform.subject}\r\n"
-    host = b"X-Forwarded-Host: " + request.fields[b"host"]
-    arrival = _arrival(peer.address, request.leg, peer.attestation)
-    return b"".join((render(request.passed), credentials, host, b"\r\n", arrival, ours.encode()))
+        subject = caller.platform.subject
+        lines += f"X-Privasys-Configure-Authorized: role={role}; sub={subject}\r\n".encode()
+    return lines
 
 
 @lru_cache(maxsize=4096)

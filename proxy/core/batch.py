@@ -7,25 +7,25 @@ process on another core, such as the app or a gateway, is woken once and not for
 import asyncio
 from collections.abc import Callable
 from time import perf_counter
-from typing import Generic, TypeVar
+from typing import Generic, TypeVarTuple
 
 from tollhouse.proxy.core.logs import log_bug
 
 _MOST_WAIT_SECONDS = 0.002
 
-Item = TypeVar("Item")
+Arguments = TypeVarTuple("Arguments")
 
 
-class Batch(Generic[Item]):
-    def __init__(self, step: Callable[[Item], None], patience: int = 0) -> None:
+class Batch(Generic[*Arguments]):
+    def __init__(self, step: Callable[[*Arguments], None], patience: int = 0) -> None:
         """Under load it waits `patience` more turns of the loop to grow, unless they are slow."""
-        self.items: list[Item] = []
+        self.items: list[tuple[*Arguments]] = []
         self._step = step
         self._patience = patience
         self._turns = 0
         self._loop = asyncio.get_running_loop()
 
-    def add(self, item: Item) -> None:
+    def add(self, *item: *Arguments) -> None:
         if not self.items:
             self._loop.call_soon(self._run, self._turns, perf_counter() + _MOST_WAIT_SECONDS)
         self.items.append(item)
@@ -39,6 +39,6 @@ class Batch(Generic[Item]):
         step = self._step
         for item in items:
             try:
-                step(item)
+                step(*item)
             except Exception as error:  # the other calls must not wait for their deadlines
                 log_bug(error)

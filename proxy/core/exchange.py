@@ -111,7 +111,7 @@ class Request:
         self.subject_pays = False
         self.websocket = False  # if so, `body` is what the caller sends after the handshake
         # `fields` holds the headers by lower-case name, with repeats joined by commas. `passed`
-        # holds those that may go to the app as they are.
+        # holds the lines that may go to the app as they are.
         try:
             self.fields, self.passed = sort_request_headers(headers)
         except BadHeader as error:

@@ -42,7 +42,7 @@ class HttpServer:
     observe: Callable[[RequestRecord], None]
     limits: Limits
     shares: ConnectionShares
-    turns: Turns = field(default_factory=Turns)
+    turns: Turns[CallerStream] = field(default_factory=lambda: Turns(CallerStream.parse))
 
 
 class Connection(CallerStream):

@@ -9,7 +9,6 @@ import msgspec
 
 from tollhouse.proxy.http.parser import Incoming
 from tollhouse.proxy.http.stream import CallerStream, Upload
-from tollhouse.proxy.http.turns import write_now
 from tollhouse.wire.headers import Headers, render
 from tollhouse.wire.sizes import KIB
 from tollhouse.wire.tls import RECORD_BYTES
@@ -67,10 +66,10 @@ class HttpReply(msgspec.Struct, eq=False):
         self.begun = True
         if stream.turns.calls > 1:
             written: asyncio.Future[bool] = stream.loop.create_future()
-            stream.turns.writes.add((transport, data, written))
+            stream.turns.writes.add(transport, data, written)
             sent = await written
         else:
-            sent = write_now(transport, data)
+            sent = transport.write_now(data)
         if not sent:
             await stream.drain()
         self.started = True
@@ -90,7 +89,7 @@ class HttpReply(msgspec.Struct, eq=False):
             piece = b"%x\r\n%b\r\n" % (len(piece), piece) if piece else b""
             if not more:
                 piece += b"0\r\n\r\n"
-        if not write_now(self._stream.transport, piece):
+        if not self._stream.transport.write_now(piece):
             await self._stream.drain()
 
     def abort(self) -> None:

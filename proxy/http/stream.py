@@ -23,7 +23,7 @@ class CallerStream(asyncio.Protocol):
         tls: SSL.Connection,
         parser: RequestParser,
         limits: Limits,
-        turns: Turns,
+        turns: Turns["CallerStream"],
     ) -> None:
         self.gone = False
         self.limits = limits
@@ -87,7 +87,7 @@ class CallerStream(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         turns = self.turns
         if turns.calls > self.busy or turns.parses.items:  # which may hold our earlier bytes
-            turns.parses.add((self, data))
+            turns.parses.add(self, data)
         else:
             self.parse(data)
 

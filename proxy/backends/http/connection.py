@@ -24,7 +24,7 @@ _ONE_WRITE_BYTES = 16 * KIB  # a new socket's buffer takes this much at once
 
 class Owner(Protocol):
     limits: Limits
-    writes: "Batch[tuple[asyncio.Transport, bytes]]"
+    writes: Batch[asyncio.Transport, bytes]
     parses: "Batch[AppConnection]"
 
     def reuse(self, connection: "AppConnection", request: Request) -> None:
@@ -34,6 +34,11 @@ class Owner(Protocol):
         """The connection can serve no further request."""
 
     def lose(self, connection: "AppConnection") -> None: ...
+
+
+def _message(request: Request, header_lines: bytes, framing: bytes, body: bytes = b"") -> bytes:
+    start = f"{request.method} {request.target} HTTP/1.1\r\n".encode("utf-8", "surrogateescape")
+    return b"".join((start, header_lines, framing, b"\r\n", body))
 
 
 class AppConnection(AnswerReader):
@@ -52,33 +57,32 @@ class AppConnection(AnswerReader):
         if self.transport.is_closing():
             raise AppFault("the app closed the connection", reached=False)
         body, method = request.body, request.method
-        start = f"{method} {request.target} HTTP/1.1\r\n".encode("utf-8", "surrogateescape")
+        length: int | None = None
         if isinstance(body, bytes):
-            length: int | None = len(body)
-            suspect = body and (method in _USUALLY_BODILESS or may_hold_request(body))
+            length = len(body)
+            suspect = length and (method in _USUALLY_BODILESS or may_hold_request(body))
         elif request.websocket:
-            header_lines += b"Connection: Upgrade\r\nUpgrade: websocket\r\n"
-            self.transport.write(b"".join((start, header_lines, b"\r\n")))
+            upgrade = b"Connection: Upgrade\r\nUpgrade: websocket\r\n"
+            self.transport.write(_message(request, header_lines, upgrade))
             return self.expect_answer(request)
         else:
             length, suspect = body.length, True  # its head must leave before we have seen it
-        framing = ""
+        framing = b""
         if length is None:
-            framing = "Transfer-Encoding: chunked\r\n"
+            framing = b"Transfer-Encoding: chunked\r\n"
         elif length or method == "POST" or b"content-length" in request.fields:
-            framing = f"Content-Length: {length}\r\n"
+            framing = b"Content-Length: %d\r\n" % length
         if suspect:
             self.reusable = False
-            framing += "Connection: close\r\n"
+            framing += b"Connection: close\r\n"
         if body:
             self.carried_body = True
 
-        head = start, header_lines, framing.encode(), b"\r\n"
-        if isinstance(body, bytes) and len(body) <= _ONE_WRITE_BYTES and not suspect:
-            self._owner.writes.add((self.transport, b"".join((*head, body))))
+        if not suspect and isinstance(body, bytes) and len(body) <= _ONE_WRITE_BYTES:
+            self._owner.writes.add(self.transport, _message(request, header_lines, framing, body))
         else:
             self._keep_last_words()
-            self.transport.write(b"".join(head))
+            self.transport.write(_message(request, header_lines, framing))
             self._upload = self._loop.create_task(self._send_body(body))
         return self.expect_answer(request)
 

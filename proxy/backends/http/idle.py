@@ -15,6 +15,8 @@ class IdleConnections(Generic[Connection]):
 
     def __init__(self) -> None:
         self._for_anyone: dict[Connection, None] = {}
+        # Under load a sender soon takes its own back, so these are filed only when another looks.
+        self._unfiled: dict[object, tuple[Connection, str | None]] = {}
         self._owners: dict[Connection, tuple[object, str | None]] = {}
         self._by_sender: dict[object, Connection] = {}
         self._by_payer: dict[str | None, dict[Connection, None]] = {}
@@ -23,16 +25,14 @@ class IdleConnections(Generic[Connection]):
         self._for_anyone[connection] = None
 
     def add_for(self, connection: Connection, sender: object, payer: str | None) -> None:
-        self._owners[connection] = sender, payer
-        if sender is not None:
-            self._by_sender[sender] = connection
-        if payer is not None:
-            if payer in self._by_payer:
-                self._by_payer[payer][connection] = None
-            else:
-                self._by_payer[payer] = {connection: None}
+        if sender in self._unfiled:
+            self._file()
+        self._unfiled[sender] = connection, payer
 
     def take(self, sender: object, payer: str | None) -> Connection | None:
+        if sender is not None and sender in self._unfiled:
+            return self._unfiled.pop(sender)[0]
+        self._file()
         connection = self._by_sender.get(sender)
         if connection is None:
             connection = next(reversed(self._by_payer.get(payer) or self._for_anyone), None)
@@ -41,6 +41,7 @@ class IdleConnections(Generic[Connection]):
         return connection
 
     def remove(self, connection: Connection) -> None:
+        self._file()
         if (owners := self._owners.pop(connection, None)) is None:
             self._for_anyone.pop(connection, None)
             return
@@ -52,3 +53,12 @@ class IdleConnections(Generic[Connection]):
             del theirs[connection]
             if not theirs:
                 del self._by_payer[payer]
+
+    def _file(self) -> None:
+        for sender, (connection, payer) in self._unfiled.items():
+            self._owners[connection] = sender, payer
+            if sender is not None:
+                self._by_sender[sender] = connection
+            if payer is not None:
+                self._by_payer.setdefault(payer, {})[connection] = None
+        self._unfiled.clear()

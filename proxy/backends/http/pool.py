@@ -133,8 +133,7 @@ class Pool:
         self._deadlines.forget(connection)
 
 
-def _write(item: tuple[asyncio.Transport, bytes]) -> None:
-    transport, data = item
+def _write(transport: asyncio.Transport, data: bytes) -> None:
     if not transport.is_closing():
         transport.write(data)
 
