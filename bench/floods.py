@@ -15,23 +15,27 @@ import resource
 import secrets
 import socket
 import statistics
+import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, replace
 
 import uvloop
 
+from bench.prepayment import PLENTY, platform_of
 from bench.rig import LOAD_CORE, MIB, REQUEST_BODY, TOOLS, Rig, free_port, print_table
 from bench.rig import resident_bytes as resident
 from tests.proxy.protocols.sealed.peer import Session
 from tests.support.manager import Manager, encode_request, read_response, tool
 from tests.support.mcp import APPROVED, PATH, tool_call
+from tests.support.platform import Platform
 from tollhouse.attestation.sealed.channel import MAX_ENVELOPE_BYTES
 from tollhouse.wire.keys import new_series, series_key
 
 JSON = {"Content-Type": "application/json"}
 NESTED = b'{"":' * 55 + b"0" + b"}" * 55
 LONGEST_SECONDS = 60  # of any flood
+QUEUE = 16_000  # fees; more than the honest payer makes in that time
 Stream = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
@@ -42,6 +46,7 @@ class Flood:
     run: Callable[[Manager], Awaitable[object]]
     large_call: bool = False  # whether the payer sends 500 KB over MCP, in place of a small call
     config: Callable[[], dict[str, object]] = dict
+    prepaid: bool = False  # whether a ledger settles the manager meanwhile
 
 
 def connect(manager: Manager, host: str = "localhost") -> Awaitable[Stream]:
@@ -59,14 +64,19 @@ async def at_once(width: int, total: int, one: Callable[[], Awaitable[object]]) 
     return await asyncio.gather(*(some() for _ in range(width)))
 
 
-def repeating(width: int, total: int, request: Callable[[Manager], Callable[[], bytes]]):
+def repeating(
+    width: int,
+    total: int,
+    request: Callable[[Manager], Callable[[], bytes]],
+    host: str = "localhost",
+):
     """Each of `width` connections sends a request, and waits for its answer."""
 
     async def run(manager: Manager) -> None:
         make = request(manager)
 
         async def connection() -> None:
-            reader, writer = await connect(manager)
+            reader, writer = await connect(manager, host)
             for _ in range(total // width):
                 writer.write(make())
                 head = (await reader.readuntil(b"\r\n\r\n")).lower()
@@ -137,6 +147,24 @@ def anonymous(headers: dict[str, str]):
     return repeating(32, 32_000, lambda _: lambda: request)
 
 
+async def refusals_by_a_full_queue(manager: Manager) -> None:
+    for total, headers in ((QUEUE + 32, manager.approval(subject="flooder")), (32_000, {})):
+        request = encode_request("POST", "/browse", headers, host="other.test")
+        await repeating(32, total, lambda _, sent=request: lambda: sent, "other.test")(manager)
+    if manager.request("POST", "/browse", host="other.test").code != "billing_backlog":
+        raise SystemExit("the queue was not full")
+
+
+def unknown_receipts(manager: Manager) -> Callable[[], bytes]:
+    headers = manager.approval(subject="flooder")
+    return lambda: encode_request("GET", f"/__privasys/receipts/{os.urandom(16).hex()}", headers)
+
+
+def new_subjects(manager: Manager) -> Callable[[], bytes]:
+    approvals = [manager.approval(subject=f"stranger-{number}") for number in range(16_000)]
+    return lambda: encode_request("POST", "/browse", approvals.pop())
+
+
 def largest_envelope(manager: Manager) -> bytes:
     return replace(Session(manager).bare(), envelope=bytes(MAX_ENVELOPE_BYTES)).encoded()
 
@@ -167,6 +195,13 @@ FLOODS = (
     Flood("8 sealed uploads that never finish", never_finishing(8, largest_envelope), True),
     Flood("30 KB tokens of dots", anonymous({"Authorization": "Bearer " + "." * 30_000})),
     Flood("Anonymous refusals", anonymous({})),
+    Flood(
+        "Anonymous refusals by a full fee queue",
+        refusals_by_a_full_queue,
+        config=lambda: {"fees": {"capacity": QUEUE}},
+    ),
+    Flood("Fetches of unknown receipts", repeating(32, 32_000, unknown_receipts)),
+    Flood("16,000 new subjects with no credit", repeating(32, 16_000, new_subjects), prepaid=True),
 )
 
 
@@ -215,17 +250,38 @@ def honest_calls(manager: Manager, large: bool) -> Iterator[float]:
                 began = time.perf_counter()
 
 
+@contextlib.contextmanager
+def settling(platform: Platform) -> Iterator[None]:
+    stop = threading.Event()
+    thread = threading.Thread(target=platform.puller().run, args=(stop,))
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
 def measure(flood: Flood) -> list[object]:
     with Rig() as rig:
         manager, slow_port = rig.manager(TOOLS, start=False, **flood.config()), free_port()
         slow = {"tools": [tool("never", 5000), tool("late", 5000)]}
         upstream = f"http://127.0.0.1:{slow_port}"
         manager.config["apps"].append(manager.entry(slow, "slow", "slow.test", upstream=upstream))
+        other = manager.entry(
+            {"tools": TOOLS}, "other", "other.test", upstream=f"http://127.0.0.1:{rig.app_port}"
+        )
+        manager.config["apps"].append(other)
         manager.start()
         forking = multiprocessing.get_context("fork")
         flooder = forking.Process(target=run_flood, args=(flood, manager, slow_port))
+        if flood.prepaid:
+            platform = rig.enter_context(platform_of(manager))
+            platform.fund(payer=PLENTY)
         flooder.start()
         rig.callback(flooder.kill)
+        if flood.prepaid:
+            rig.enter_context(settling(platform))
         waits, peak = [], 0
         for wait in honest_calls(manager, flood.large_call):
             waits.append(wait)

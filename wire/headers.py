@@ -57,7 +57,7 @@ _remembered = functools.lru_cache(maxsize=256)
 
 @_remembered
 def _request_plan(names: tuple[bytes, ...], connection: bytes) -> tuple[list[bytes], bytes, bool]:
-    """The names in lower case, a format for the lines that go to the app, and whether any repeats."""
+    """The names in lower case, a format for the lines that may pass, and whether any repeats."""
     lower = [name.lower() for name in names]
     repeated = {name for name, count in Counter(lower).items() if count > 1}
     if ambiguous := repeated & _SINGLE:

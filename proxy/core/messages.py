@@ -57,21 +57,21 @@ class Fee(msgspec.Struct, gc=False):
 
 @dataclass(frozen=True, slots=True)
 class FeeBatch:
-    """Some fees of one app, already in JSON, so that the hub's work does not grow with each."""
+    """Some fees of one app, already in JSON, so that the hub need not look at each."""
 
     app: str
     count: int
     credits: int
     events: str
-    by_payer: str  # their credits
+    by_payer: dict[str, int]  # their credits
 
     @staticmethod
     def of(fees: list[Fee]) -> "FeeBatch":
         credits: dict[str, int] = {}
         for fee in fees:
             credits[fee.caller_sub] = credits.get(fee.caller_sub, 0) + fee.credits
-        events, by_payer = (msgspec.json.encode(each).decode() for each in (fees, credits))
-        return FeeBatch(fees[0].app, len(fees), sum(credits.values()), events, by_payer)
+        events = msgspec.json.encode(fees).decode()
+        return FeeBatch(fees[0].app, len(fees), sum(credits.values()), events, credits)
 
 
 class KeyName(msgspec.Struct, gc=False):
@@ -116,7 +116,7 @@ class Content(msgspec.Struct, gc=False):
     payer: str
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Records:
     """What a worker hands in. It is stored whole or not at all."""
 

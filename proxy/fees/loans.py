@@ -6,7 +6,7 @@ in. Before the hub refuses anyone, it recalls what is free from the workers that
 
 import asyncio
 from collections import Counter, OrderedDict
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
 from tollhouse.proxy.core.hub import FeeRing
@@ -39,7 +39,7 @@ class Lender:
         self._what = what
         self._supply = supply
         self._borrowers = borrowers
-        self._lent: dict[str, dict[int, int]] = {}  # by name and worker, and never 0
+        self._lent: dict[int, dict[str, int]] = {}  # by worker and name, and never 0
         self._waiting: dict[str, list[_Ask]] = {}
         self._serving = Tasks()
 
@@ -53,24 +53,22 @@ class Lender:
         return await ask.missing
 
     def take_back(self, worker: int, amounts: Mapping[str, int]) -> None:
+        loans = self._lent.get(worker, {})
         for name, amount in amounts.items():
-            if (loans := self._lent.get(name)) and worker in loans:
-                loans[worker] = left = loans[worker] - amount
-                if not left:
-                    del loans[worker]
-                    if not loans:
-                        del self._lent[name]
+            if (left := loans.get(name, 0) - amount) > 0:
+                loans[name] = left
+            else:
+                loans.pop(name, None)
 
     def write_off(self, worker: int) -> None:
         """What a dead worker had not handed in is never charged, so all of it is free again."""
-        self.take_back(worker, {name: loans.get(worker, 0) for name, loans in self._lent.items()})
+        self._lent.pop(worker, None)
 
-    async def recall(self, names: Iterable[str]) -> None:
-        wanted: dict[int, list[str]] = {}
-        for name in names:
-            for worker in self._lent.get(name, ()):
-                wanted.setdefault(worker, []).append(name)
-        await asyncio.gather(*map(self._recall_from, wanted, wanted.values()))
+    async def recall(self, names: list[str]) -> None:
+        theirs = {worker: loans.keys() & names for worker, loans in self._lent.items()}
+        await asyncio.gather(
+            *(self._recall_from(worker, list(lent)) for worker, lent in theirs.items() if lent)
+        )
 
     async def recall_all(self) -> None:
         await asyncio.gather(*(self._recall_from(worker, None) for worker in self._borrowers))
@@ -89,7 +87,7 @@ class Lender:
             try:
                 room = await self._room(name)
                 short = room < sum(ask.need for ask in asks)
-                if short and name in self._lent and any(ask.recall for ask in asks):
+                if short and self._lent_under(name) and any(ask.recall for ask in asks):
                     await self.recall([name])
                     room = await self._room(name)
                 self._share_out(name, room, asks)
@@ -100,7 +98,10 @@ class Lender:
 
     async def _room(self, name: str) -> int:
         supply = await self._supply(name)
-        return supply - sum(self._lent.get(name, {}).values())
+        return supply - self._lent_under(name)
+
+    def _lent_under(self, name: str) -> int:
+        return sum(loans.get(name, 0) for loans in self._lent.values())
 
     def _share_out(self, name: str, room: int, asks: list[_Ask]) -> None:
         granted: Counter[int] = Counter()
@@ -113,8 +114,8 @@ class Lender:
                 room -= ask.need
         for worker, needed in granted.items():
             amount = needed + room // (_PIECES_IN_A_SHARE * len(self._borrowers))
-            loans = self._lent.setdefault(name, {})
-            loans[worker] = loans.get(worker, 0) + amount
+            loans = self._lent.setdefault(worker, {})
+            loans[name] = loans.get(name, 0) + amount
             self._borrowers[worker].grant(self._what, name, amount)
 
 

@@ -32,7 +32,10 @@ class Prepayment:
     async def update(self, update: Update) -> None:
         """Once it returns, no worker admits a call on a figure that this has lowered."""
         async with self._changing:
-            applied = await self._store.write(lambda db: balances.apply(db, self._reader, update))
+            fees = self._store.unsettled
+            applied = await self._store.write(
+                lambda db: balances.apply(db, self._reader, update, fees)
+            )
             if applied is None:
                 message = "these figures do not follow on from ours: read ours, then the ledger"
                 raise Refusal(409, "stale_version", message)
@@ -43,5 +46,5 @@ class Prepayment:
 
     async def forget(self) -> None:
         async with self._changing:
-            await self._store.write(balances.forget)
+            await self._store.write(partial(balances.forget, fees=self._store.unsettled))
             await self.enforce()

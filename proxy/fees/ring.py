@@ -6,8 +6,8 @@ from datetime import datetime
 from sqlite3 import Connection
 
 from tollhouse.proxy.core.messages import FeeBatch
-from tollhouse.proxy.fees import balances
 from tollhouse.proxy.fees.database import read_state
+from tollhouse.proxy.fees.unsettled import Unsettled
 
 # Dropping more in one transaction would hold up new fees for too long.
 _DROPPED_AT_ONCE = 10_000
@@ -26,7 +26,6 @@ def append(connection: Connection, batch: FeeBatch) -> None:
         (batch.app, batch.events),
     )
     _count(connection, batch.app, batch.count)
-    balances.count_queued(connection, batch)
 
 
 def _count(connection: Connection, app: str, change: int) -> None:
@@ -59,7 +58,7 @@ def acknowledged_up_to(connection: Connection, ack: Ack) -> int:
     return last if found else 0
 
 
-def drop_some(connection: Connection, epoch: str, last: int) -> bool:
+def drop_some(connection: Connection, epoch: str, last: int, unsettled: Unsettled) -> bool:
     """Drops the oldest fees up to `last`, and says whether any of those remain."""
     first = connection.execute("SELECT min(seq) FROM fees").fetchone()[0]
     if first is None or epoch != read_state(connection, "epoch"):
@@ -68,7 +67,7 @@ def drop_some(connection: Connection, epoch: str, last: int) -> bool:
     query = "SELECT app, count(*) FROM fees WHERE seq <= ? GROUP BY app"
     for app, count in connection.execute(query, (end,)).fetchall():
         _count(connection, app, -count)
-    with balances.acknowledging(connection, end):
+    with unsettled.acknowledging(connection, end):
         connection.execute("DELETE FROM fees WHERE seq <= ?", (end,))
     return end < last
 

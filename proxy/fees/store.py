@@ -20,6 +20,7 @@ from tollhouse.proxy.fees import balances, ring, spent_ids
 from tollhouse.proxy.fees.database import Batched, Database, Result, StoreError, Work, write_state
 from tollhouse.proxy.fees.key_tables import KeyTables
 from tollhouse.proxy.fees.loans import Lender
+from tollhouse.proxy.fees.unsettled import Unsettled
 
 _RETRY_SECONDS = 0.5
 _TIDY_EVERY_SECONDS = 30
@@ -34,12 +35,12 @@ class FeeStore:
         self._database = Database(path)
         self.tables = KeyTables(self._database, limits)
         self.spent_ids = spent_ids.SpentIds(self.tables.clock.now)
-        self._spendable = partial(balances.spendable, issuer=issuer)
+        self.unsettled = Unsettled(self._database)
+        self._spendable = partial(balances.spendable, issuer=issuer, fees=self.unsettled)
         self._capacity = capacity
         self._limits = limits
         self._stored: Counter[str] = Counter()
-        self._unstored: Counter[str] = Counter()
-        self._unstored_credit: dict[int, dict[str, int]] = {}  # of each Records, by its id
+        self._unstored: set[Records] = set()
         self._failed: list[Records] = []
         self._borrowers: dict[int, Borrower] = {}
         self.credit = Lender(Loanable.CREDIT, self._unspent_credit, self._borrowers)
@@ -63,11 +64,14 @@ class FeeStore:
             await self._database.read(ring.backlog)  # every earlier write has been tried by then
             await self._retry()
         await self._database.close()
-        return self._unstored.total()
+        return self._unstored_slots().total()
 
     @property
     def backlog(self) -> Counter[str]:
-        return self._stored + self._unstored
+        return self._stored + self._unstored_slots()
+
+    def _unstored_slots(self) -> Counter[str]:
+        return sum((records.slots() for records in self._unstored), Counter())
 
     # Loans.
 
@@ -90,7 +94,7 @@ class FeeStore:
         self._lenders[what].take_back(worker, amounts)
 
     async def _unused_slots(self, app: str) -> int:
-        return self._capacity - self._stored[app] - self._unstored[app]
+        return self._capacity - self._stored[app] - self._unstored_slots()[app]
 
     async def _unspent_credit(self, payer: str) -> int:
         # The database's results arrive in its own order. So, with no other await after this one,
@@ -98,7 +102,7 @@ class FeeStore:
         stored = await self._or_refuse(self._database.read_together(self._spendable, payer))
         if stored is None:
             raise awaiting_balances()
-        return stored - sum(spent.get(payer, 0) for spent in self._unstored_credit.values())
+        return stored - sum(records.credit.get(payer, 0) for records in self._unstored)
 
     async def set_terms(self, terms: Terms) -> None:
         """Once it returns, no credit is used that was lent before."""
@@ -125,11 +129,9 @@ class FeeStore:
         await asyncio.gather(*map(ask, asked))
 
     def submit(self, worker: int, records: Records) -> None:
-        slots = records.slots()
-        self.take_back(worker, Loanable.SLOTS, slots)
+        self.take_back(worker, Loanable.SLOTS, records.slots())
         self.take_back(worker, Loanable.CREDIT, records.credit)
-        self._unstored += slots
-        self._unstored_credit[id(records)] = records.credit
+        self._unstored.add(records)
         records.spent_ids = self.spent_ids.take_unstored()
         self._store([records])
 
@@ -145,6 +147,7 @@ class FeeStore:
                 if records.endings or records.receipts:
                     self.tables.end(connection, records.endings, records.receipts)
                 for batch in records.fees:
+                    self.unsettled.add(connection, batch)
                     ring.append(connection, batch)
 
         def done(written: asyncio.Future[None]) -> None:
@@ -157,8 +160,7 @@ class FeeStore:
                 self._set_writable(False, error)
                 return
             for records in handed_in:
-                self._unstored -= records.slots()
-                self._unstored_credit.pop(id(records), None)
+                self._unstored.discard(records)
                 for batch in records.fees:
                     self.credits_charged[batch.app] += batch.credits
 
@@ -245,7 +247,7 @@ class FeeStore:
         if ack and (last := await self.read(lambda c: ring.acknowledged_up_to(c, ack))):
             if not self.writable:
                 await self._or_refuse(self._database.maintain(self._database.disk.spend_reserve))
-            drop = partial(ring.drop_some, epoch=ack.epoch, last=last)
+            drop = partial(ring.drop_some, epoch=ack.epoch, last=last, unsettled=self.unsettled)
             while await self._or_refuse(asyncio.shield(self._change_ring(drop))):
                 pass
         return await self.read(lambda connection: ring.page(connection, after, limit))

@@ -11,6 +11,7 @@ import pytest
 from tollhouse.proxy.config.settings import Limits
 from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.messages import Fee
+from tollhouse.proxy.fees import unsettled
 from tollhouse.proxy.fees.prepayment import Prepayment
 from tollhouse.proxy.fees.recorder import FeeRecorder
 from tollhouse.proxy.fees.ring import Ack
@@ -150,3 +151,24 @@ async def test_new_subjects_take_bounded_memory(hub, default):
 async def test_without_figures_nothing_is_lent(hub):
     with pytest.raises(Refusal, match="awaiting_balances"):
         await hub.hold(0, "payer", 1)
+
+
+@pytest.mark.parametrize("most_in_memory", [1, 3, 1000])
+async def test_each_fee_counts_once_in_memory_on_disk_and_after_a_restart(
+    tmp_path, monkeypatch, most_in_memory
+):
+    monkeypatch.setattr(unsettled, "_MOST_IN_MEMORY", most_in_memory)
+    for run in range(3):
+        store = FeeStore(tmp_path / "fees.db", SLOTS, Limits(), "issuer")
+        await store.open()
+        hub = Hub(store)
+        if not run:
+            await hub.tell(payer=1000)
+        for bought in range(7 * run + 1, 7 * run + 8):
+            await hub.buy(0, "payer", 10)
+            await store.collect()
+            if bought in (5, 20):  # most of the ring, then little of it
+                epoch = (await hub.prepayment.describe()).epoch
+                await store.pull(Ack({5: 4, 20: 6}[bought], epoch, None), 0, 1)
+            assert await hub.hold(1, "payer", 1000) == 10 * bought
+        await store.close()
