@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from typing import Any
 
 import jwt
 import msgspec
@@ -35,10 +36,12 @@ class Receipt:
     time: int
     request_hash: bytes
     response_hash: bytes
+    usage: dict[str, int] | None = None  # the counts of a metered price
+    framing: str | None = None  # in which the answer was read for them
 
-    def document(self) -> dict[str, str | int]:
+    def document(self) -> dict[str, Any]:
         """The signed JSON object, with hashes in hex."""
-        fields: dict[str, str | int] = msgspec.to_builtins(self)
+        fields = {k: v for k, v in msgspec.to_builtins(self).items() if v is not None}
         return fields | {name: getattr(self, name).hex() for name in _HASH_FIELDS}
 
 

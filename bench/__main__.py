@@ -6,6 +6,7 @@ import sys
 USUAL = (
     "front_door",
     "streams",
+    "metering",
     "mcp",
     "sealed",
     "wasm",

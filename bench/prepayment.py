@@ -5,7 +5,6 @@ import statistics
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from bench.ledger import DATABASES, empty_database
@@ -13,10 +12,10 @@ from bench.rig import (
     CORES,
     Door,
     Rig,
-    cpu_seconds,
     family,
     print_table,
     resident_bytes,
+    side_by_side,
 )
 from tests.ledger import crowds
 from tests.ledger.feeds import ISSUER, MANAGER, MockManager
@@ -49,11 +48,8 @@ def taking_turns(manager: Manager, payers: list[str]) -> str:
 
 
 def priced_calls(workers: int, payer_count: int, rounds: int) -> list[float]:
-    """CPU µs a call, without and with holds. Pulling the fees each second counts too.
-
-    Both managers run at once on the same cores, so the machine's noise falls on them alike.
-    """
-    with Rig() as rig, ThreadPoolExecutor() as threads:
+    """CPU µs a call, without and with holds. Pulling the fees each second counts too."""
+    with Rig() as rig:
         both = [rig.manager(cores=CORES[-workers:], workers=workers) for _ in range(2)]
         with platform_of(both[1], accounts=payer_count) as platform:
             platform.pull()
@@ -64,19 +60,10 @@ def priced_calls(workers: int, payer_count: int, rounds: int) -> list[float]:
             door, approval = Door.of(manager), manager.approval()
             rig.wrk(door, "/browse", approval, seconds=1, lua=scripts[manager], paid=True)
 
-        def used(manager: Manager) -> tuple[float, float]:
-            calls = manager.metric("tollhouse_credits_charged_total") / 5000
-            return cpu_seconds(manager.process.pid), calls
-
-        for _ in range(3):  # each worker first verifies each token, and borrows for each payer
-            list(threads.map(load, both))
-        before = list(map(used, both))
-        for _ in range(rounds):
-            list(threads.map(load, both))
-        after = list(map(used, both))
+        costs = side_by_side(both, load, rounds)
         if [manager.metric("tollhouse_prepaid") for manager in both] != [0, 1]:
             raise SystemExit("holds were not on in just one of the two managers")
-    return [(b[0] - a[0]) / (b[1] - a[1]) * 1e6 for a, b in zip(before, after, strict=True)]
+    return costs
 
 
 def idle_pull_ms(puller: Puller) -> float:

@@ -10,7 +10,8 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,17 @@ FRONT_CORE, LOAD_CORE = CORES[-1], CORES[0]
 MIB = 1024 * 1024
 REQUEST_BODY = json.dumps({"url": "x" * 245}).encode()  # 256 bytes
 ANSWER_BODY = json.dumps({"text": "x" * 1012})  # 1 KiB
+_CHAT = {
+    "id": "chatcmpl-0123456789abcdef",
+    "object": "chat.completion",
+    "created": 1798761600,
+    "model": "small",
+    "choices": [
+        {"index": 0, "message": {"role": "assistant", "content": "@"}, "finish_reason": "stop"}
+    ],
+    "usage": {"prompt_tokens": 2000, "completion_tokens": 200, "total_tokens": 2200},
+}
+CHAT_BODY = json.dumps(_CHAT).replace("@", ("Some words, " * 85)[: 1025 - len(json.dumps(_CHAT))])
 TOOLS = [tool("browse", 5000), tool("download", 5000), tool("upload", 5000), tool("free")]
 
 _REPORT = """
@@ -114,6 +126,7 @@ class Rig(contextlib.ExitStack):
             f"""server {{
                 listen 127.0.0.1:{self.app_port} backlog=4096;
                 location / {{ {answer} }}
+                location = /chat {{ default_type application/json; return 200 '{CHAT_BODY}'; }}
                 location = /download {{ root {self.folder}; }}
                 # Proxying to itself makes nginx read the whole body before it answers.
                 location = /upload {{
@@ -209,6 +222,25 @@ class Rig(contextlib.ExitStack):
             answered.append(answers)
         rate = answers / seen["seconds"]
         return Run(rate, used / answers * 1e6, seen["p50"] / 1e3, seen["p99"] / 1e3, resident / 1e6)
+
+
+def side_by_side(
+    managers: Sequence[Manager], load: Callable[[Manager], object], rounds: int
+) -> list[float]:
+    """CPU µs a call of each. They run at once on the same cores, so noise falls on them alike."""
+
+    def used(manager: Manager) -> tuple[float, float]:
+        calls = manager.metric("tollhouse_credits_charged_total") / 5000
+        return cpu_seconds(manager.process.pid), calls
+
+    with ThreadPoolExecutor() as threads:
+        for _ in range(3):  # each worker first verifies each token, and borrows for each payer
+            list(threads.map(load, managers))
+        before = list(map(used, managers))
+        for _ in range(rounds):
+            list(threads.map(load, managers))
+    after = list(map(used, managers))
+    return [(b[0] - a[0]) / (b[1] - a[1]) * 1e6 for a, b in zip(before, after, strict=True)]
 
 
 def varying(header: str, value: str) -> str:

@@ -9,7 +9,7 @@ from tollhouse.manifest.fields import Fields
 from tollhouse.manifest.model import Configure, Manifest, Tool
 from tollhouse.manifest.patterns import Pattern, endpoint_pattern
 from tollhouse.manifest.routes import BadPath
-from tollhouse.manifest.rules import ACCESS_RULES, read_access, read_price
+from tollhouse.manifest.rules import ACCESS_RULES, read_access, read_price, read_when
 from tollhouse.manifest.surfaces import METHODS, read_surfaces
 
 MAX_NAME = 256  # a tool's name goes into every fee
@@ -47,7 +47,7 @@ def read_document(document: object, static_prefixes: Iterable[str] = ()) -> Mani
     closed = [
         (endpoint_pattern(tool.endpoint), f"the tool {quoted(tool.name)}")
         for tool in tools
-        if tool.price or tool.access
+        if tool.price or tool.access or tool.when
     ]
     if configure:
         closed.append((endpoint_pattern(configure.path), "the configure route"))
@@ -66,7 +66,7 @@ def read_document(document: object, static_prefixes: Iterable[str] = ()) -> Mani
 def _misplaced(fields: Fields, whose: str) -> list[str]:
     return [
         fields.about(key, f"is ignored here; it belongs in {whose} `{_EXTENSION}`")
-        for key in ("price", "credits", "auth")
+        for key in ("price", "credits", "auth", "when")
         if key in fields.members
     ]
 
@@ -79,7 +79,7 @@ def _read_tool(index: int, entry: object, ignored: list[str]) -> _Entry:
     fields = Fields(entry, f"tool {quoted(name)}: ")
     rules = fields.child(_EXTENSION)
     ignored += fields.misspelt(("endpoint", "role", _EXTENSION))
-    ignored += rules.misspelt(("price", "auth")) + _misplaced(fields, "the tool's")
+    ignored += rules.misspelt(("price", "auth", "when")) + _misplaced(fields, "the tool's")
     if "credits" in rules.members:
         ignored.append(rules.about("credits", "is ignored here; it belongs in `price`"))
     schema = fields.child("inputSchema")
@@ -103,7 +103,10 @@ def _read_tool(index: int, entry: object, ignored: list[str]) -> _Entry:
         price=read_price(rules.child("price"), ignored),
         access=access,
         title=fields.text("title"),
+        when=read_when(rules),
     )
+    if tool.when and tool.method in ("GET", "HEAD"):
+        raise ManifestError(rules.about("when", f"needs a body, which {tool.method} has not"))
     return _Entry(tool, pattern, rules)
 
 
@@ -179,8 +182,9 @@ def _without_uncollectable_price(
 
 
 def _share_routes(entries: list[_Entry]) -> tuple[Tool, ...]:
-    """A rule covers its route for every method, so tools on one route get the same rules."""
-    pricing = _declarers(entries, "price", "price")
+    """A rule covers its route for every method. Only `when` lets one route have several prices."""
+    _check_choices(entries)
+    pricing = _declarers([entry for entry in entries if not entry.tool.when], "price", "price")
     guarding = _declarers(entries, "auth", "access")
     tools = []
     for entry in entries:
@@ -191,6 +195,22 @@ def _share_routes(entries: list[_Entry]) -> tuple[Tool, ...]:
             tool = replace(tool, access=guarded.access)
         tools.append(tool)
     return tuple(tools)
+
+
+def _check_choices(entries: list[_Entry]) -> None:
+    first = {entry.pattern: entry.tool for entry in reversed(entries) if entry.tool.when}
+    taken: dict[object, Tool] = {}
+    for entry in entries:
+        tool = entry.tool
+        if entry.pattern is None or not (other := first.get(entry.pattern)):
+            continue
+        if tool.when.keys() != other.when.keys():
+            complaint = f"must name the same places as that of {quoted(other.name)}"
+        elif (other := taken.setdefault((entry.pattern, *tool.when.values()), tool)) is not tool:
+            complaint = f"is the same as that of {quoted(other.name)}"
+        else:
+            continue
+        raise ManifestError(entry.rules.about("when", f"{complaint}, which has the same route"))
 
 
 def _declarers(entries: list[_Entry], key: str, attribute: str) -> dict[Pattern | None, Tool]:

@@ -12,6 +12,7 @@ import msgspec
 from tollhouse.manifest.model import Manifest, Tool
 from tollhouse.manifest.patterns import Patterns, endpoint_pattern
 from tollhouse.manifest.routes import RESERVED, BadPath, key_readings, route_key
+from tollhouse.manifest.when import Unclear, with_strings
 
 MAX_TARGET = 16 * 1024  # half of a request head
 
@@ -63,6 +64,10 @@ class Invoker:
         """The method, target and body for a JSON object of arguments. Raises BadArguments."""
         if not tool.endpoint:
             raise BadArguments(f"the tool {tool.name} has no endpoint")
+        try:
+            arguments = with_strings(tool.when, arguments)
+        except Unclear as error:
+            raise BadArguments(str(error)) from None
         method, path = tool.method or "POST", self._paths[tool.endpoint]
         bodiless = method in ("GET", "HEAD")
         if not bodiless and "{" not in path:

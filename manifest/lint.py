@@ -21,6 +21,14 @@ def problems(manifest: Manifest) -> list[str]:
             for name, count in names.items()
             if count > 1
         ),
+        *(
+            f"tool {quoted(tool.name)}: a caller who hangs up before the app reports its counts "
+            "pays for none; add `at_least` to the price, or an empty list to accept that"
+            for tool in manifest.tools
+            if (price := tool.price)
+            and price.at_least is None
+            and any(meter.pointers for meter in price.meters)
+        ),
     ]
 
 

@@ -9,8 +9,6 @@ import msgspec
 
 from tollhouse.manifest.invocation import callable_tools
 from tollhouse.manifest.model import Manifest, Tool
-from tollhouse.manifest.money import in_both_units
-from tollhouse.manifest.served import price_document
 from tollhouse.wire import mcp
 from tollhouse.wire.mcp import Message, Result, RpcError
 
@@ -84,9 +82,10 @@ def _describe(name: str, tool: Tool) -> dict[str, object]:
     sentences = [tool.description]
     meta: dict[str, object] = {}
     if price := tool.price:
-        cost = in_both_units(price.credits)
-        sentences.append(f"Each successful call charges {cost}.")
-        meta[mcp.PRICE] = price_document(price)
+        sentences.append(f"Each successful call charges {price}.")
+        meta[mcp.PRICE] = price.document()
+        if price.max:
+            meta[mcp.ASKED_PRICE] = price.text
     if tool.access:
         sentences.append(f"It requires {tool.access.label}.")
         meta[mcp.AUTH] = tool.access.rule

@@ -1,18 +1,15 @@
 """An app's declaration, as it is enforced."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from tollhouse.manifest.errors import quoted
 from tollhouse.manifest.patterns import Pattern, Patterns, endpoint_pattern
+from tollhouse.manifest.price import Price
 from tollhouse.manifest.routes import RESERVED, AmbiguousKey, BadPath, key_readings, key_segments
 from tollhouse.manifest.surfaces import Surfaces
-
-
-@dataclass(frozen=True, slots=True)
-class Price:
-    credits: int
-    free_for_wallet: bool = False
+from tollhouse.manifest.when import Unclear, check_envelope, strings_at
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +41,8 @@ class Tool:
     price: Price | None = None  # None unless it is enforced and above zero
     access: Access | None = None  # None: public
     title: str = ""
+    # The strings in a request's body, by pointer, that tell it from the others on its route.
+    when: Mapping[str, str] = field(default_factory=dict, hash=False)
     # The price is another tool's, on the same route. Fees name the tool that declared it.
     shares_price: bool = field(default=False, compare=False)
 
@@ -68,6 +67,27 @@ class Route:
     declared: bool
     priced: Tool | None = None
     guarded: Tool | None = None
+    choices: tuple[
+        Tool, ...
+    ] = ()  # those with a `when`. Until one is chosen, `priced` is the dearest.
+
+    def needs_choice(self, method: str) -> bool:
+        return bool(self.choices) and method != "HEAD" and method != "OPTIONS"
+
+    def chosen(self, content_type: str, target: str, body: bytes) -> "Route":
+        """Raises Unclear."""
+        pointers = self.choices[0].when
+        try:
+            check_envelope(pointers, content_type, target)
+            found = strings_at(pointers, body)
+            for tool in self.choices:
+                if tuple(tool.when.values()) == found:
+                    return Route(True, tool if tool.price else None, self.guarded)
+            raise Unclear("it names none of them")
+        except Unclear as error:
+            values = ", ".join(" and ".join(map(quoted, t.when.values())) for t in self.choices)
+            wanted = f"{' and '.join(pointers)} in the request's body must be one of {values}"
+            raise Unclear(f"{wanted}, but {error}") from None
 
     def price_for(self, method: str) -> Price | None:
         """What a call may be charged. The gate answers HEAD and OPTIONS itself, for nothing."""
@@ -89,11 +109,17 @@ class Manifest:
     def __post_init__(self) -> None:
         paths = (*self.status_paths, *([self.configure.path] if self.configure else ()))
         sharing: dict[Pattern, list[Route]] = {endpoint_pattern(path): [] for path in paths}
+        choices: dict[Pattern, list[Tool]] = {}
         for tool in sorted(self.tools, key=lambda tool: tool.shares_price):
             if tool.endpoint:
                 route = Route(True, tool if tool.price else None, tool if tool.access else None)
                 sharing.setdefault(endpoint_pattern(tool.endpoint), []).append(route)
-        routes = {pattern: _strictest(found, True) for pattern, found in sharing.items()}
+                if tool.when:
+                    choices.setdefault(endpoint_pattern(tool.endpoint), []).append(tool)
+        routes = {
+            pattern: replace(_strictest(found, True), choices=tuple(choices.get(pattern, ())))
+            for pattern, found in sharing.items()
+        }
         literal = {"/" + "/".join(filter(None, p)): r for p, r in routes.items() if all(p)}
         object.__setattr__(self, "_patterns", Patterns(routes.items()))
         object.__setattr__(self, "_literal", literal)
@@ -131,5 +157,8 @@ def _strictest(routes: Sequence[Route], declared: bool) -> Route:
     narrow = [tool for tool in guarded if tool.access != Access("authenticated")]
     if len({tool.access for tool in narrow}) > 1:
         raise BadPath("the path can be read as two routes with different access rules")
-    dearest = max(priced, key=lambda tool: tool.price.credits if tool.price else 0, default=None)
-    return Route(declared, dearest, next(iter(narrow or guarded), None))
+    choices = next((route.choices for route in routes if route.choices), ())
+    if choices and any(r.choices is not choices for r in routes if r.priced or r.choices):
+        raise BadPath("the path can be read as two routes with different prices")
+    dearest = max(priced, key=lambda tool: tool.price.most if tool.price else 0, default=None)
+    return Route(declared, dearest, next(iter(narrow or guarded), None), choices)

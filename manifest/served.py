@@ -11,9 +11,9 @@ from tollhouse.manifest.document import read_document
 from tollhouse.manifest.errors import ManifestError, quoted
 from tollhouse.manifest.fields import Fields, parse_json
 from tollhouse.manifest.invocation import Invoker
-from tollhouse.manifest.model import Configure, Manifest, Price, Tool
+from tollhouse.manifest.model import Configure, Manifest, Tool
 
-VERSION = 1
+VERSIONS = (1, 2)
 MAX_DEPTH = 256  # the most that a manager can be set to accept in a label
 
 
@@ -47,7 +47,7 @@ def serve_manifest(
 ) -> bytes:
     """The same arguments always give the same bytes."""
     document = {
-        "version": VERSION,
+        "version": _version_for(manifest),
         "name": name,
         "tools": [tool_document(tool) for tool in manifest.tools],
         "issuer": issuer,
@@ -70,21 +70,25 @@ def serve_manifest(
     return msgspec.json.encode(document) + b"\n"
 
 
+def _version_for(manifest: Manifest) -> int:
+    """A reader of version 1 would take every price for flat, and for the only one on its route."""
+    needs_2 = (
+        tool.when or (tool.price and tool.price.depends_on_answer) for tool in manifest.tools
+    )
+    return 2 if any(needs_2) else 1
+
+
 def owners_hash(owners: Iterable[str]) -> str:
     """SHA-256, in hex, of the owners as a sorted, compact JSON list."""
     return hashlib.sha256(msgspec.json.encode(sorted(set(owners)))).hexdigest()
 
 
-def price_document(price: Price) -> dict[str, Any]:
-    exempt = {"free_for": ["wallet"]} if price.free_for_wallet else {}
-    return {"credits": price.credits, "payer": "caller", **exempt}
-
-
 def tool_document(tool: Tool) -> dict[str, Any]:
     """A tool in manifest form, with its rules as they are enforced."""
     rules = {
-        "price": tool.price and price_document(tool.price),
+        "price": tool.price and tool.price.document(),
         "auth": tool.access and tool.access.rule,
+        "when": tool.when,
     }
     members = {
         "name": tool.name,
@@ -102,8 +106,8 @@ def tool_document(tool: Tool) -> dict[str, Any]:
 def read_served(body: bytes) -> Served:
     try:
         top = Fields(parse_json(body.decode(), MAX_DEPTH))
-        if (version := top.members.get("version")) != VERSION:
-            raise ManifestError(f"its version is {quoted(version)}; this program reads {VERSION}")
+        if (version := top.members.get("version")) not in VERSIONS:
+            raise ManifestError(f"its version is {quoted(version)}; this program reads 1 and 2")
         # A load may put its own configure gate on a priced route, and the price then stands.
         manifest = read_document({**top.members, "configure": None})
         configure = read_document({"configure": top.members.get("configure")}).configure

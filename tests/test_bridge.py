@@ -9,6 +9,7 @@ import threading
 import pytest
 from mcp import Client, StdioServerParameters
 
+from tests.support import metered
 from tests.support.manager import eventually, tool
 from tests.support.mcp import ERAS, message, refusal, tool_call
 
@@ -139,3 +140,12 @@ def test_a_new_price_is_held_to_the_same_limit(deploy):
             result = host.ask(tool_call())["result"]
         assert refusal(result) == "over_limit"
     assert [fee["credits"] for fee in manager.fees()] == [5000, 6000]
+
+
+def test_a_metered_tool_takes_only_its_real_fee_from_the_budget(deploy):
+    manager = deploy(manifest={"tools": [metered.CHAT]})
+    manager.app.script = metered.answering()
+    with Host(manager, "--max-price", "50000", "--budget", "51000") as host:
+        meta = host.ask(tool_call("chat"))["result"]["_meta"]
+        assert meta["tollhouse/budget-left"] == f"{51_000 - metered.FEE} credits"
+        assert refusal(host.ask(tool_call("chat"))["result"]) == "over_limit"

@@ -88,8 +88,7 @@ class Bridge:
         except ConsentRefused as refusal:
             self._note(str(refusal))
             text = f"{refusal}. Nothing was charged. Only the user can change these limits."
-            price = price_text(refusal.price)
-            return failure(text, {mcp.REFUSAL: "over_limit", mcp.ASKED_PRICE: price})
+            return failure(text, {mcp.REFUSAL: "over_limit", mcp.ASKED_PRICE: refusal.rule.text})
         except OutcomeUnknown as error:
             self._note(str(error))
             text = f"{error}. The call may have run, and may have been charged."
@@ -108,8 +107,8 @@ class Bridge:
         }
         hold = None
         if tool.price:
-            hold = await self._consent.approve(Offer(tool, tool.price.credits, attestation), number)
-            params["_meta"] = {mcp.APPROVED: price_text(tool.price.credits)}
+            hold = await self._consent.approve(Offer(tool, tool.price.most, attestation), number)
+            params["_meta"] = {mcp.APPROVED: tool.price.text}
         call = {"jsonrpc": "2.0", "id": number, "method": "tools/call", "params": params}
         response = await self._send(call, hold)
 
@@ -137,7 +136,7 @@ class Bridge:
                 (hold.not_charged if unsent else hold.unknown)()
             raise
         if hold and response.charged:
-            hold.charged(replayed=False)
+            hold.charged(response.charged, replayed=False)
         elif hold:
             hold.not_charged()
         return response

@@ -110,6 +110,26 @@ def content_length(value: bytes) -> int:
     return int(value if len(value) < 20 else value.strip().lstrip(b"0") or 0)
 
 
+def is_encoded(content_encoding: bytes) -> bool:
+    return content_encoding.strip().lower() not in (b"", b"identity")
+
+
+def media_of(headers: Headers) -> tuple[bytes, bool]:
+    """An answer's media type, in lower case, and whether its body is compressed."""
+    media_type, encoded = b"", False
+    for name, value in headers:
+        name = name.lower()
+        if name == b"content-type":
+            media_type = value.partition(b";")[0].strip().lower()
+        elif name == b"content-encoding" and is_encoded(value):
+            encoded = True
+    return media_type, encoded
+
+
+def without_length(headers: Headers) -> list[tuple[bytes, bytes]]:
+    return [header for header in headers if header[0].lower() != b"content-length"]
+
+
 def states_at_most(headers: Headers, most_bytes: int) -> bool:
     """Whether an answer states its length, and that is short enough."""
     return any(

@@ -9,7 +9,6 @@ from tollhouse.manifest.errors import ManifestError, quoted
 from tollhouse.manifest.fields import Fields, parse_json
 from tollhouse.manifest.model import Manifest
 from tollhouse.manifest.rules import ACCESS_RULES, read_access, read_price
-from tollhouse.manifest.served import price_document
 from tollhouse.manifest.wit.types import Function, Parameter, object_schema
 
 DEFAULT = "__default__"
@@ -74,7 +73,7 @@ class Annotations:
             interface, _, name = function["name"].rpartition("/")
             entry = {**function, "name": name, **self._description(function["name"])}
             if tool.price:
-                entry["price"] = price_document(tool.price)
+                entry["price"] = tool.price.document()
             groups.setdefault(interface, []).append(entry)
         lists = {
             "functions": groups.pop("", []),
@@ -124,7 +123,7 @@ class Annotations:
     def _price(self, key: str, ignored: list[str]) -> dict[str, Any] | None:
         rule = self._rule(key)
         price = read_price(rule, ignored)
-        if "credits" not in rule.members:
+        if not price and "credits" not in rule.members:
             rule.refuse("credits", "a whole number")
         if rule.text("payer") not in ("", "caller", "sponsor"):
             rule.refuse("payer", '"caller" or "sponsor"')
@@ -132,7 +131,7 @@ class Annotations:
             rule.refuse("free_for", '["wallet"]')
         if rule.text("payer") == "sponsor" and not rule.text("sponsor_from"):
             rule.refuse("sponsor_from", "the name of a string parameter")
-        return price_document(price) if price else None
+        return price.document() if price else None
 
     def _check_sponsor(self, key: str, function: Function) -> None:
         sponsor = self._rule(key).text("sponsor_from")

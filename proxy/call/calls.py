@@ -1,6 +1,9 @@
 """The one path to an app: route, authenticate, authorise, price, consent, dispatch, charge."""
 
-from tollhouse.manifest.model import Price
+from functools import partial
+
+from tollhouse.manifest.model import Route
+from tollhouse.manifest.price import Price
 from tollhouse.manifest.routes import BadPath
 from tollhouse.proxy.auth.callers import authenticate
 from tollhouse.proxy.auth.tokens import KeySet, Tokens
@@ -14,7 +17,9 @@ from tollhouse.proxy.core.caller import Caller
 from tollhouse.proxy.core.errors import AppFault, Refusal
 from tollhouse.proxy.core.exchange import Backend, Reply, Request
 from tollhouse.proxy.core.hub import Services
+from tollhouse.proxy.core.memory_budget import read_counted
 from tollhouse.proxy.core.messages import BlockedPayers
+from tollhouse.proxy.core.shares.heavy_work import HeavyWork, json_weight
 from tollhouse.proxy.fees.recorder import FeeRecorder
 from tollhouse.proxy.rules import gate
 from tollhouse.wire.headers import scrub_answer
@@ -32,6 +37,7 @@ class Calls:
         wallet_keys: KeySet | None,
     ) -> None:
         self.blocked = BlockedPayers()
+        self.heavy = HeavyWork()
         self._audience = config.auth.audience
         self._top_up_url = config.fees.top_up_url
         self._recorder = recorder
@@ -39,7 +45,10 @@ class Calls:
         self._hub = services.control
         self._tokens = tokens
         self._wallet_keys = wallet_keys
-        self._seller = Seller(recorder, services.keys, config.auth.issuer, config.limits)
+        self._when_bytes = min(config.limits.when_body_bytes, config.limits.body_bytes)
+        self._seller = Seller(
+            recorder, services.keys, self.heavy, config.auth.issuer, config.limits
+        )
 
     async def serve(
         self, app: App, backend: Backend, key: str, request: Request, reply: Reply
@@ -56,6 +65,9 @@ class Calls:
         price = route.price_for(request.method)
         try:
             configuring, role = gate.authorise(app, route, key, request, caller, self._audience)
+            if route.choices and route.needs_choice(request.method) and not configuring:
+                route = await self._choose(route, request)
+                price = route.price_for(request.method)
             tool = None if configuring else route.priced
             if tool and tool.price:
                 context.record.tool = tool.name
@@ -80,11 +92,19 @@ class Calls:
             context.record.fault = str(fault)
             raise fault.refusal() from None
 
+    async def _choose(self, route: Route, request: Request) -> Route:
+        gate.refuse_upgrade(request)
+        body = await read_counted(request, self._when_bytes)
+        choose = partial(gate.choose, route, request, body)
+        return await self.heavy.run(request.owner, json_weight(body), choose)
+
     async def _admit(
         self, app: App, listed: Price, due: Price | None, request: Request, caller: Caller
     ) -> Price | None:
         """The approved price, with a slot and credit held for it; or None if a wallet waives it."""
         gate.refuse_upgrade(request)
+        if listed.max:
+            gate.refuse_uncountable(listed, request)
         recorder, context = self._recorder, request.context
         if not recorder.take_slot(app.name):
             await recorder.reserve(app.name, recall=caller.payer is not None)

@@ -34,6 +34,7 @@ class Kept(msgspec.Struct, array_like=True):
     reason: bytes
     headers: list[tuple[bytes, bytes]]
     body: bytes
+    approval: str = ""  # unless it is the text of the fee
 
 
 def is_key(sent: bytes) -> bool:
@@ -136,11 +137,14 @@ class KeyedCall(ReplyFilter):
             self._absent = True
         self._stop_when_pointless()
 
-    async def write(self, piece: bytes, more: bool) -> None:
+    async def write(self, piece: bytes, more: bool, trailers: Headers = ()) -> None:
         self._copy(piece, more)
+        if trailers:  # a repeat gets the answer whole, and so these in its head
+            headers = self._head[2]
+            headers[:] = [*(header for header in headers if header[0] != b"Trailer"), *trailers]
         if not self._absent:
             try:
-                await self._inner.write(piece, more)
+                await self._inner.write(piece, more, trailers)
             except CallerGone:
                 self._absent = True
         self._stop_when_pointless()
@@ -177,7 +181,11 @@ class KeyedCall(ReplyFilter):
     def ending(self, fate: KeyFate, fee: Fee, manifest_hash: bytes) -> KeyEnding:
         answer = None
         if fate is KeyFate.REPLAYS or fate is KeyFate.OWED:
-            answer = self._key.seal(Kept(fee, manifest_hash, *self._head, b"".join(self._pieces)))
+            body, context = b"".join(self._pieces), self._context
+            kept = Kept(fee, manifest_hash, *self._head, body)
+            if context.reading and context.price:
+                kept.approval = context.price.text
+            answer = self._key.seal(kept)
         self._pieces.clear()
         late_request = None if self._claim.request else self._key.fingerprint(self._request_hash)
         return KeyEnding(self._claim, fate is KeyFate.FREED, late_request, answer)

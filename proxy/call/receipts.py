@@ -1,8 +1,12 @@
-"""Signs a receipt for a paid call that asks for one, and serves those of streams afterwards."""
+"""Signs a receipt for a paid call that asks for one, and tells a stream's payer afterwards."""
 
 import hashlib
 
+import msgspec
+
 from tollhouse.attestation.receipts import Receipt, response_hasher, sign_receipt
+from tollhouse.manifest.metering.events import Framing
+from tollhouse.proxy.call.relay import HELD_BYTES
 from tollhouse.proxy.call.request_hash import RequestHash, as_sent
 from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.exchange import Reply, ReplyFilter, Request, send_json
@@ -10,15 +14,23 @@ from tollhouse.proxy.core.hub import KeyStore
 from tollhouse.proxy.core.memory_budget import count_buffered
 from tollhouse.proxy.core.messages import Content, Fee
 from tollhouse.proxy.fees.recorder import FeeRecorder
-from tollhouse.wire.headers import Headers, states_at_most
-from tollhouse.wire.sizes import KIB
-
-# An answer of a stated length up to this is held until it is whole, so its receipt can go with it.
-_HELD_BYTES = 256 * KIB
+from tollhouse.wire.headers import Headers, media_of, states_at_most
 
 
-def _name(payer: str, call_id: str) -> bytes:
-    return hashlib.sha256(f"receipt {call_id} {payer}".encode(errors="replace")).digest()
+def _name(kind: str, payer: str, call_id: str) -> bytes:
+    return hashlib.sha256(f"{kind} {call_id} {payer}".encode(errors="replace")).digest()
+
+
+def _keep(kind: str, content: bytes, fee: Fee, recorder: FeeRecorder) -> None:
+    name = _name(kind, fee.caller_sub, fee.call_id)
+    recorder.keep_receipt(Content(name, content, fee.app, fee.caller_sub))
+
+
+def keep_charge(fee: Fee, recorder: FeeRecorder) -> None:
+    """For a caller who hangs up before the trailers, or cannot read them."""
+    _keep(
+        "charge", msgspec.json.encode({"credits": fee.credits, "usage": fee.usage}), fee, recorder
+    )
 
 
 class Receipting(ReplyFilter):
@@ -40,27 +52,30 @@ class Receipting(ReplyFilter):
         self._request_hash = as_sent(request, request_hash)
         self._hasher = response_hasher(0)
         self._held: tuple[int, Headers, bytearray, bytes] | None = None
+        self._framing: Framing | None = None
         self._sent = False
 
     async def send(
         self, status: int, headers: Headers, body: bytes, more: bool = False, reason: bytes = b""
     ) -> None:
         if 200 <= status < 300:
-            if more and states_at_most(headers, _HELD_BYTES):
+            if more and states_at_most(headers, HELD_BYTES):
                 count_buffered(self._request, len(body))
                 self._held = status, headers, bytearray(body), reason
                 return
             self._hasher = response_hasher(status)
+            if self._fee.usage is not None:
+                self._framing = Framing.of(media_of(headers)[0])
             self._hasher.update(body)
             if not more and (receipt := self._sign()):
                 headers = [*headers, (b"X-Billing-Receipt", receipt)]
                 self._sent = True
         await self._inner.send(status, headers, body, more, reason)
 
-    async def write(self, piece: bytes, more: bool) -> None:
+    async def write(self, piece: bytes, more: bool, trailers: Headers = ()) -> None:
         if self._held is None:
             self._hasher.update(piece)
-            await self._inner.write(piece, more)
+            await self._inner.write(piece, more, trailers)
             return
         status, headers, body, reason = self._held
         count_buffered(self._request, len(piece))
@@ -70,12 +85,10 @@ class Receipting(ReplyFilter):
 
     def keep_if_unsent(self, recorder: FeeRecorder) -> None:
         if self.started and not self._sent and (receipt := self._sign()):
-            fee = self._fee
-            name = _name(fee.caller_sub, fee.call_id)
-            recorder.keep_receipt(Content(name, receipt, fee.app, fee.caller_sub))
+            _keep("receipt", receipt, self._fee, recorder)
 
     def _sign(self) -> bytes | None:
-        if self._request_hash.digest is None:
+        if self._request_hash.digest is None or not self._fee.credits:
             return None
         fee = self._fee
         receipt = Receipt(
@@ -91,12 +104,21 @@ class Receipting(ReplyFilter):
             time=int(fee.time.timestamp()),
             request_hash=self._request_hash.digest,
             response_hash=self._hasher.digest(),
+            usage=fee.usage,
+            framing=self._framing,
         )
         return sign_receipt(receipt, self._leaf.key).encode()
 
 
 async def serve_receipt(call_id: str, payer: str | None, store: KeyStore, reply: Reply) -> None:
-    receipt = payer and await store.fetch_kept(_name(payer, call_id), call_id)
+    receipt = payer and await store.fetch_kept(_name("receipt", payer, call_id), call_id)
     if not receipt:
         raise Refusal(404, "no_receipt", "no receipt for that call is kept for this caller")
     await send_json(reply, {"receipt": receipt.decode()})
+
+
+async def serve_charge(call_id: str, payer: str | None, store: KeyStore, reply: Reply) -> None:
+    charge = payer and await store.fetch_kept(_name("charge", payer, call_id), call_id)
+    if not charge:
+        raise Refusal(404, "no_charge", "no charge for that call is kept for this caller")
+    await send_json(reply, msgspec.Raw(charge))

@@ -6,6 +6,11 @@ from functools import lru_cache
 from tollhouse.proxy.core.caller import Caller
 from tollhouse.proxy.core.exchange import Answer, Reply, Request
 from tollhouse.wire.headers import Headers
+from tollhouse.wire.sizes import KIB
+
+# An answer of a stated length up to this may wait until it is whole, so that its head can carry
+# its receipt or its metered fee.
+HELD_BYTES = 256 * KIB
 
 
 def header_lines(request: Request, credentials: bytes, caller: Caller, role: str | None) -> bytes:

@@ -1,6 +1,6 @@
 """Gives a repeat the answer that its first call paid for."""
 
-from tollhouse.manifest.model import Price
+from tollhouse.manifest.price import Price
 from tollhouse.proxy.call.idempotency import Kept, Key, is_key
 from tollhouse.proxy.call.receipts import Receipting
 from tollhouse.proxy.call.relay import presented
@@ -41,7 +41,7 @@ async def replay_if_paid(
         return False
     kept = key.unseal(holder.call_id, holder.answer)
     if price and refused:
-        if approval not in (price_text(kept.fee.credits), price_text(price.credits)):
+        if approval not in (kept.approval or price_text(kept.fee.credits), price.text):
             return False
     elif not await _is_repeat(app, key, holder.request, kept, request):
         return False

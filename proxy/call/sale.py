@@ -3,9 +3,10 @@
 import asyncio
 from contextlib import nullcontext
 
-from tollhouse.manifest.model import Price
+from tollhouse.manifest.price import Price
 from tollhouse.proxy.call.idempotency import Key, KeyedCall
-from tollhouse.proxy.call.receipts import Receipting
+from tollhouse.proxy.call.metering import Metering
+from tollhouse.proxy.call.receipts import Receipting, keep_charge
 from tollhouse.proxy.call.relay import presented, relay
 from tollhouse.proxy.call.replay import replay
 from tollhouse.proxy.call.request_hash import hash_request
@@ -16,21 +17,24 @@ from tollhouse.proxy.core.errors import AppFault, CallerGone, Refusal
 from tollhouse.proxy.core.exchange import Backend, Context, Reply, Request
 from tollhouse.proxy.core.hub import KeyStore
 from tollhouse.proxy.core.messages import Fee, KeyEnding
+from tollhouse.proxy.core.shares.heavy_work import HeavyWork
 from tollhouse.proxy.core.shares.lane import Lane
 from tollhouse.proxy.core.tasks import finish
 from tollhouse.proxy.fees.recorder import FeeRecorder
-from tollhouse.proxy.rules.charge import KeyFate, Outcome, Stop, charge_for, cost_of_answer
+from tollhouse.proxy.rules.charge import KeyFate, Outcome, Stop, charge_for, is_chargeable
 from tollhouse.wire.headers import scrub_answer
-from tollhouse.wire.price import price_text
 from tollhouse.wire.sizes import KIB
 
 _LARGE_ANSWER_BYTES = 32 * KIB
 
 
 class Seller:
-    def __init__(self, recorder: FeeRecorder, keys: KeyStore, issuer: str, limits: Limits) -> None:
+    def __init__(
+        self, recorder: FeeRecorder, keys: KeyStore, heavy: HeavyWork, issuer: str, limits: Limits
+    ) -> None:
         self._recorder = recorder
         self._keys = keys
+        self._heavy = heavy
         self._large_answers = Lane()
         self._issuer = issuer
         self._call_ids = call_ids(recorder.worker)
@@ -55,6 +59,7 @@ class Seller:
         outcome = Outcome()
         keyed: KeyedCall | None = None
         receipting: Receipting | None = None
+        metering: Metering | None = None
         to_caller = reply
         try:
             if context.check_payer:
@@ -77,8 +82,15 @@ class Seller:
                     await replay(kept, request, request_hash, to_caller)
                     return
                 reply = keyed
-            await _dispatch(backend, price, fee, request, header_lines, reply, outcome)
+            if price.depends_on_answer:
+                metering = Metering(price, fee, request, self._heavy)
+                header_lines = metering.header_lines(header_lines)
+            await _dispatch(backend, price, metering, fee, request, header_lines, reply, outcome)
         finally:
+            if metering:
+                metering.reading.finish()
+                outcome.reading = metering.reading
+                outcome.unread_seconds -= metering.waited_seconds
             outcome.copied = keyed is not None and keyed.copied
             charge = charge_for(price, outcome)
             fee.credits = charge.credits
@@ -88,8 +100,10 @@ class Seller:
                 self._record(fee, context)
                 if keyed:
                     self._recorder.end_key(keyed.ending(charge.key, fee, manifest_hash))
-                if receipting and fee.credits:
+                if receipting:
                     receipting.keep_if_unsent(self._recorder)
+                if metering and metering.streamed:
+                    keep_charge(fee, self._recorder)
 
     async def _keep_in_turn(
         self, keyed: KeyedCall, fee: Fee, manifest_hash: bytes, context: Context
@@ -128,6 +142,7 @@ class Seller:
 async def _dispatch(
     backend: Backend,
     price: Price,
+    metering: Metering | None,
     fee: Fee,
     request: Request,
     header_lines: bytes,
@@ -146,12 +161,18 @@ async def _dispatch(
         raise
     try:
         outcome.status = answer.status
-        fee.credits = stated = cost_of_answer(price, answer.status)
-        headers = scrub_answer(answer.headers, paid=stated > 0)
-        if stated:
-            headers.append((b"X-Billing-Charged", price_text(stated).encode()))
-            headers.append((b"X-Billing-Call-Id", call_id))
-        await relay(answer, headers, reply)
+        paid = is_chargeable(answer.status)
+        headers = scrub_answer(answer.headers, paid)
+        if paid and metering:
+            await metering.relay(answer, headers, reply)
+        else:
+            if paid:
+                fee.credits = price.credits
+                headers += (
+                    (b"X-Billing-Charged", price.text.encode()),
+                    (b"X-Billing-Call-Id", call_id),
+                )
+            await relay(answer, headers, reply)
         outcome.stop = Stop.NOBODY
     except (AppFault, Refusal, CallerGone, asyncio.CancelledError) as error:
         # An app that had already broken off ended the call, even if the caller then left.

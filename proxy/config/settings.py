@@ -81,6 +81,7 @@ class Limits(Section, frozen=True):
     wasm_body_bytes: Annotated[int, Meta(ge=1, le=64 * MIB)] = 8 * MIB  # it is held in memory
     mcp_body_bytes: Annotated[int, Meta(ge=1, le=64 * MIB)] = 4 * MIB  # likewise
     mcp_result_bytes: Annotated[int, Meta(ge=1, le=64 * MIB)] = 8 * MIB  # likewise
+    when_body_bytes: Annotated[int, Meta(ge=1, le=64 * MIB)] = 4 * MIB  # likewise
     management_body_bytes: Count = 96 * MIB  # a 64 MiB Wasm component in base64
     label_bytes: Count = MIB
     label_depth: Annotated[int, Meta(ge=1, le=256)] = 64

@@ -11,7 +11,8 @@ from typing import Protocol
 
 import msgspec
 
-from tollhouse.manifest.model import Price
+from tollhouse.manifest.metering.reading import Reading
+from tollhouse.manifest.price import Price
 from tollhouse.proxy.core.errors import Refusal, bad_request, body_too_large
 from tollhouse.proxy.core.leaf import Leaf
 from tollhouse.proxy.core.logs import RequestRecord
@@ -55,6 +56,7 @@ class Context(msgspec.Struct):
     sender: object
     payer: str | None = None
     price: Price | None = None  # once the payer has approved it
+    reading: Reading | None = None  # if that price depends on the answer
     held: int = 0  # of the payer's credit
     outlives_caller: bool = False  # if so, the call is not cancelled when the caller leaves
     # If set, it is told the payer before a paid call is dispatched, and may raise Refusal.
@@ -168,7 +170,7 @@ class Reply(Protocol):
     ) -> None:
         """Sends the head and `body`, which is the whole of it unless `more` is true."""
 
-    async def write(self, piece: bytes, more: bool) -> None:
+    async def write(self, piece: bytes, more: bool, trailers: Headers = ()) -> None:
         """Sends a further piece of the body, the last one unless `more` is true."""
 
     def abort(self) -> None:
@@ -193,8 +195,8 @@ class ReplyFilter:
     ) -> None:
         await self._inner.send(status, self.rewrite(status, headers), body, more, reason)
 
-    async def write(self, piece: bytes, more: bool) -> None:
-        await self._inner.write(piece, more)
+    async def write(self, piece: bytes, more: bool, trailers: Headers = ()) -> None:
+        await self._inner.write(piece, more, trailers)
 
     def abort(self) -> None:
         self._inner.abort()
@@ -240,6 +242,17 @@ class WholeAnswer:
 
     def close(self) -> None:
         return
+
+
+async def gather(answer: Answer, count: Callable[[int], None]) -> bytes:
+    """The whole body. `count` is told the size of each piece, and may raise Refusal."""
+    pieces = []
+    while True:
+        pieces.append(piece := answer.take())
+        count(len(piece))
+        if answer.complete:
+            return b"".join(pieces)
+        await answer.wait()
 
 
 class Backend(Protocol):

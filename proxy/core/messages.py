@@ -12,6 +12,7 @@ import msgspec
 from tollhouse.attestation.sealed.channel import SessionKeys
 from tollhouse.proxy.core.apps import App
 from tollhouse.proxy.core.leaf import IssuedLeaf
+from tollhouse.wire.price import Usage
 
 Jwks = list[dict[str, Any]]
 
@@ -42,7 +43,7 @@ class Loanable(Enum):
     CREDIT = auto()  # by payer
 
 
-class Fee(msgspec.Struct, gc=False):
+class Fee(msgspec.Struct, gc=False, omit_defaults=True):
     """An event of the feed, less the `seq` that storing it gives."""
 
     app: str
@@ -53,6 +54,7 @@ class Fee(msgspec.Struct, gc=False):
     time: datetime
     image_digest: str
     issuer: str
+    usage: Usage | None = None  # of a metered price
 
 
 @dataclass(frozen=True, slots=True)

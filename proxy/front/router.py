@@ -7,13 +7,12 @@ from tollhouse.manifest.routes import RESERVED, BadPath, route_key
 from tollhouse.proxy.auth.callers import authenticate
 from tollhouse.proxy.auth.tokens import Tokens
 from tollhouse.proxy.call.calls import Calls, bad_path
-from tollhouse.proxy.call.receipts import serve_receipt
+from tollhouse.proxy.call.receipts import serve_charge, serve_receipt
 from tollhouse.proxy.config.file import Config
 from tollhouse.proxy.core.errors import Refusal, method_not_allowed
 from tollhouse.proxy.core.exchange import Reply, Request, refuse
 from tollhouse.proxy.core.hub import Services
 from tollhouse.proxy.core.metrics import Tally
-from tollhouse.proxy.core.shares.heavy_work import HeavyWork
 from tollhouse.proxy.evidence import attest
 from tollhouse.proxy.front.management import Management
 from tollhouse.proxy.front.site import Site
@@ -25,7 +24,7 @@ from tollhouse.proxy.protocols.sealed.door import SealedDoor, is_sealed
 from tollhouse.wire.headers import JSON, NO_STORE
 from tollhouse.wire.mcp import PATH as MCP
 
-_RECEIPTS = RESERVED + "receipts/"
+_OF_A_CALL = {RESERVED + "receipts": serve_receipt, RESERVED + "charges": serve_charge}
 _EVIDENCE = {RESERVED + "attest": attest.attest, RESERVED + "collateral": attest.collateral}
 
 
@@ -48,7 +47,7 @@ class Front:
         self._calls = calls
         self._tokens = tokens
         self._tally = tally
-        self._heavy = HeavyWork()
+        self._heavy = calls.heavy
         self._sealed = SealedDoor(services, tokens, self._heavy, config.limits)
         self._management = Management(services.management, tokens, config.limits)
 
@@ -132,12 +131,14 @@ class Front:
         return site.mcp
 
     async def _serve_reserved(self, site: Site, key: str, request: Request, reply: Reply) -> None:
-        if key != RESERVED + "manifest" and not key.startswith(_RECEIPTS):
+        folder, _, call_id = key.rpartition("/")
+        serve = _OF_A_CALL.get(folder)
+        if key != RESERVED + "manifest" and not serve:
             raise Refusal(404, "not_found", f"paths under {RESERVED} are the manager's")
         if request.method not in ("GET", "HEAD"):
             raise method_not_allowed("GET", "HEAD")
-        if key.startswith(_RECEIPTS):
+        if serve:
             caller, _ = await authenticate(request, site.app, self._tokens)
-            await serve_receipt(key[len(_RECEIPTS) :], caller.payer, self._services.keys, reply)
+            await serve(call_id, caller.payer, self._services.keys, reply)
         else:
             await reply.send(200, [JSON, NO_STORE], site.app.served_manifest)

@@ -84,11 +84,11 @@ class HttpReply(msgspec.Struct, eq=False):
                 self._stream.closing = True
         upload.awaits_continue = False
 
-    async def write(self, piece: bytes, more: bool) -> None:
+    async def write(self, piece: bytes, more: bool, trailers: Headers = ()) -> None:
         if self._chunked:
             piece = b"%x\r\n%b\r\n" % (len(piece), piece) if piece else b""
             if not more:
-                piece += b"0\r\n\r\n"
+                piece += b"0\r\n%b\r\n" % render(trailers)
         if not self._stream.transport.write_now(piece):
             await self._stream.drain()
 

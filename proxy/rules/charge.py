@@ -2,14 +2,15 @@
 
 Only a 2xx is charged. Once its head is sent the caller has begun to get what they came for, so a
 break is free only if it is the app's own or ours. Before that they have had nothing, and pay only
-for an answer that is kept for their retry.
+for an answer that is kept for their retry. A metered price is for as much as was passed on.
 """
 
 from enum import Enum, auto
 
 from msgspec import Struct
 
-from tollhouse.manifest.model import Price
+from tollhouse.manifest.metering.reading import Reading
+from tollhouse.manifest.price import Price
 
 # Even a caller who sends as fast as it can leaves us waiting for moments. No app gives up so soon.
 UPLOAD_WAIT_SECONDS = 0.1
@@ -44,6 +45,7 @@ class Outcome(Struct, gc=False):
     copied: bool = False  # whether a whole copy of the answer is at hand, for a repeat
     upload_wait_seconds: float = 0  # spent on an upload that we still waited for at the break
     unread_seconds: float = 0  # for which we had lately left the app unread, for a slow caller
+    reading: Reading | None = None  # of what was passed on, if the price depends on the answer
 
 
 class Charge(Struct, frozen=True, gc=False):
@@ -51,13 +53,21 @@ class Charge(Struct, frozen=True, gc=False):
     key: KeyFate
 
 
-def cost_of_answer(price: Price | None, status: int) -> int:
+def is_chargeable(status: int) -> bool:
+    return 200 <= status < 300
+
+
+def cost_of_answer(price: Price | None, status: int, reading: Reading | None = None) -> int:
     """What an answer says that it costs, before anyone knows how it will end."""
-    return price.credits if price and 200 <= status < 300 else 0
+    if not (price and is_chargeable(status)):
+        return 0
+    if reading is None:
+        return price.credits
+    return 0 if reading.failed else price.fee(reading.usage)
 
 
 def charge_for(price: Price, outcome: Outcome) -> Charge:
-    credits = cost_of_answer(price, outcome.status)
+    credits = cost_of_answer(price, outcome.status, outcome.reading)
     if not credits:
         failed_for_certain = outcome.answer_complete or not outcome.reached
         return Charge(0, KeyFate.FREED if failed_for_certain else KeyFate.HELD)

@@ -4,12 +4,15 @@ import re
 from typing import Literal
 from urllib.parse import parse_qsl
 
-from tollhouse.manifest.model import Access, Price, Route
+from tollhouse.manifest.model import Access, Route
+from tollhouse.manifest.price import REQUEST_BYTES, Price
+from tollhouse.manifest.when import Unclear
 from tollhouse.proxy.core.apps import App
 from tollhouse.proxy.core.caller import Caller, Claims
 from tollhouse.proxy.core.errors import Refusal, retry_after
 from tollhouse.proxy.core.exchange import Request
 from tollhouse.proxy.core.messages import BlockedPayers, Terms
+from tollhouse.wire.headers import is_encoded
 from tollhouse.wire.price import price_text
 
 PAYER_REFUSED = "payer_refused"
@@ -93,12 +96,34 @@ def refuse_upgrade(request: Request) -> None:
         raise Refusal(400, "upgrade_refused", "a priced route cannot be upgraded")
 
 
+def choose(route: Route, request: Request, body: bytes) -> Route:
+    """The route of the one tool that the body names."""
+    _refuse_encoded(request)
+    media_type = request.fields.get(b"content-type", b"").decode("latin-1")
+    try:
+        return route.chosen(media_type, request.target, body)
+    except Unclear as error:
+        raise Refusal(400, "unknown_choice", str(error)) from None
+
+
+def refuse_uncountable(price: Price, request: Request) -> None:
+    if any(meter.unit == REQUEST_BYTES for meter in (*price.meters, *(price.at_least or ()))):
+        _refuse_encoded(request)
+
+
+def _refuse_encoded(request: Request) -> None:
+    fields = request.fields
+    if is_encoded(fields.get(b"content-encoding", b"") + fields.get(b"content_encoding", b"")):
+        message = "this route's price depends on the request's body, so it must not be compressed"
+        raise Refusal(415, "encoded_request", message, [(b"Accept-Encoding", b"identity")])
+
+
 def payer_of(
     app: App, listed: Price, caller: Caller, blocked: BlockedPayers, top_up_url: str | None
 ) -> str:
     payer = caller.payer
     if payer is None:
-        price = price_text(listed.credits)
+        price = listed.text
         raise _payment(
             "payer_required",
             f"payment required: this call charges {price} and must be attributable to a"
@@ -112,7 +137,7 @@ def payer_of(
 
 def hold_for(app: App, due: Price | None, payer: str, terms: Terms) -> int:
     """The credit that a call must hold before it is dispatched."""
-    return due.credits if due and terms.prepaid and terms.owners.get(app.name) != payer else 0
+    return due.most if due and terms.prepaid and terms.owners.get(app.name) != payer else 0
 
 
 def out_of_credit(missing: int | None, top_up_url: str | None) -> Refusal:
@@ -131,7 +156,7 @@ def out_of_credit(missing: int | None, top_up_url: str | None) -> Refusal:
 
 def consent(listed: Price, due: Price | None, request: Request) -> Price:
     """`due`, once the payer has approved exactly that. HEAD, with none due, gets the 402."""
-    price = price_text(listed.credits)
+    price = listed.text
     approved = approval_of(request)
     if due and approved == price:
         return due

@@ -9,6 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 import tollhouse
+from tests.support import metered
 from tests.support.browser import chromium
 from tests.support.components import ECHO, component, price, wasm_entry
 from tests.support.manager import eventually, tool
@@ -303,3 +304,15 @@ def test_a_purchase_from_a_wasm_app(browser, deploy, explore, tmp_path):
         expect(page.locator(".charge")).to_have_text("Charged 5,000 credits (£0.005)")
         expect(page.locator("#calls")).to_contain_text('"value": "there and back"')
     assert [fee["credits"] for fee in manager.fees()] == [5000]
+
+
+def test_a_metered_tool_shows_its_maximum_and_rates_and_then_its_fee(browser, deploy, explore):
+    manager = deploy(manifest={"tools": [metered.CHAT]})
+    manager.app.script = metered.answering()
+    with browser.new_page() as page:
+        page.goto(explore(manager))
+        page.get_by_role("button", name="Call for up to 50,000").click()
+        expect(page.locator("#consent-terms")).to_contain_text("600 per 1000 output_tokens")
+        page.get_by_role("button", name="Pay up to 50,000").click()
+        expect(page.locator(".call").first).to_contain_text(f"Charged {metered.FEE:,} credits")
+        expect_spent(page, metered.FEE)

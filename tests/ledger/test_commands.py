@@ -191,3 +191,20 @@ def test_the_default_overdraft_covers_whoever_has_none_of_their_own(ledger, run)
     for wrong in ([], ["payer"], ["--reset"], ["payer", "--default", 1], ["payer", 1, "--reset"]):
         assert "give ACCOUNT CREDITS" in run("overdraft", *wrong, code=2).stderr
     assert "whole number from 0" in run("overdraft", "--default", -1, code=1).stderr
+
+
+def test_the_reports_give_a_metered_fees_counts(ledger, run):
+    usages = [{"input_tokens": 12, "output_tokens": 40}, {"input_tokens": 1, "events": 2}]
+    settle(ledger, *(event(usage=usage) for usage in usages), event())
+    assert table(run("statement", "payer", "--json"), "usage") == [
+        (usages[0],),
+        (usages[1],),
+        (None,),
+    ]
+    assert (
+        '"input_tokens=12, output_tokens=40"'
+        in run("statement", "payer", "--csv", "--usage").stdout
+    )
+    assert "input_tokens=13, output_tokens=40, events=2" in run("earnings").stdout
+    settle(ledger, event(usage={"=cmd": 1}), event(usage={"a": -1}), event(usage={"a\n": 1}))
+    assert table(run("parked", "--json"), "reason") == [("malformed",)] * 3

@@ -13,6 +13,7 @@ import pytest
 
 from tests.ledger import crowds
 from tests.ledger.feeds import OTHER_ISSUER, event, page_of
+from tests.support import metered
 from tests.support.issuer import RunningIssuer
 from tests.support.manager import MANIFEST, encode_request, eventually, read_response, tool
 from tests.support.platform import Platform
@@ -431,3 +432,25 @@ def test_only_the_platform_sets_balances_and_a_manager_can_forget_them(settled):
     assert {call(manager).status for _ in range(4)} == {200}
     platform.pull()
     assert missing(manager) == 6 * PRICE
+
+
+def test_a_metered_call_holds_its_maximum_and_frees_the_rest(settled):
+    platform = settled(manifest={"tools": [metered.CHAT]})
+    manager, approved = (
+        platform.manager,
+        {"X-Billing-Approved": metered.price_of(metered.RULE).text},
+    )
+    platform.fund(payer=50_000 + metered.FEE)
+    manager.app.script = metered.streaming(go_on := threading.Event())
+    with manager.begin("/chat", approved) as sock:
+        eventually(lambda: manager.app.requests)
+        assert manager.pay("/chat", approved).json()["missing"] == 50_000 - metered.FEE
+        go_on.set()
+        assert read_response(sock).status == 200
+    manager.settle_down()
+    assert manager.pay("/chat", approved).status == 200
+    manager.settle_down()
+    assert manager.pay("/chat", approved).json()["missing"] == metered.FEE
+    platform.pull()
+    assert platform.ledger.balance("payer").balance == 50_000 - metered.FEE
+    assert list(platform.ledger.statement("payer"))[-1].usage == metered.counts(11)

@@ -9,8 +9,9 @@ from tests.support.manifests import manifest_of, tool
 from tests.support.shared import shared_data
 from tollhouse.manifest.errors import ManifestError
 from tollhouse.manifest.label import LABEL, encode_label, read_labels
-from tollhouse.manifest.model import Access, Configure, Manifest, Price
+from tollhouse.manifest.model import Access, Configure, Manifest
 from tollhouse.manifest.money import pounds
+from tollhouse.manifest.price import Price
 from tollhouse.manifest.routes import route_key
 from tollhouse.manifest.served import owners_hash, read_served, serve_manifest
 
@@ -262,7 +263,7 @@ def test_the_served_manifest_states_what_is_enforced():
     assert served.document["owners_hash"] == owners_hash(["a", "b"]) != owners_hash(["a,b"])
 
 
-@pytest.mark.parametrize("body", [b'{"version": 2}', b"\xff", b"[]", b""])
+@pytest.mark.parametrize("body", [b'{"version": 3}', b"\xff", b"[]", b""])
 def test_an_unreadable_served_manifest(body):
     with pytest.raises(ManifestError, match="served manifest cannot be read"):
         read_served(body)

@@ -11,6 +11,12 @@ from tollhouse.manifest.document import read_document
 from tollhouse.manifest.errors import ManifestError
 
 PRICE = {"credits": 5, "payer": "caller", "free_for": ["wallet"], "sponsor_from": "a"}
+METERED = {
+    "max": 9,
+    "meters": [{"unit": "tokens", "from": ["/a", "/b"], "credits": 1, "per": 2}],
+    "at_least": [{"unit": "events", "credits": 1, "per": 2}],
+    "failed_if": "/error",
+}
 FULL = {
     "tools": [
         {
@@ -22,7 +28,8 @@ FULL = {
             "role": "action",
             "inputSchema": {},
             "x-privasys": {"auth": "owner", "price": PRICE},
-        }
+        },
+        {"name": "m", "endpoint": "/m", "x-privasys": {"price": METERED, "when": {"/model": "m"}}},
     ],
     "configure": {"endpoint": "/c", "method": "PUT", "optional": True, "status_path": "/s"},
     "surfaces": {
@@ -47,6 +54,8 @@ VALUES += [
     "OWNER",
     "role(a, b)",
     "role()",
+    "/x~2",
+    "events",
 ]
 
 

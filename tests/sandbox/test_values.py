@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
 from tests.support.components import ECHO, NOTHING, OUTCOME, component
-from tollhouse.manifest.model import Price
+from tollhouse.manifest.price import Price
 from tollhouse.manifest.wit.types import INTEGER_RANGES, object_schema
 from tollhouse.proxy.backends.wasm.backend import stating_cost
 from tollhouse.sandbox.compiler import compile_component

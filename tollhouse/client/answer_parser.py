@@ -21,6 +21,7 @@ class AnswerParser:
     def __init__(self, method: str) -> None:
         self.status = 0  # until the final head has arrived
         self.headers: CIMultiDict[str] = CIMultiDict()
+        self.trailers: CIMultiDict[str] = CIMultiDict()
         self.pieces: list[bytes] = []  # of the body, for the owner to take
         self.interim = False  # whether a 1xx has arrived
         self.complete = False
@@ -62,11 +63,10 @@ class AnswerParser:
         self._field_bytes = 0
         if len(name) + len(value) > FIELD_BYTES:
             raise ConnectionError(_TOO_LARGE)
-        if self.status:
-            return  # a trailer, which must not pass for a header
-        if len(self.headers) == MAX_FIELDS:
+        fields = self.trailers if self.status else self.headers
+        if len(fields) == MAX_FIELDS:
             raise ConnectionError(f"the answer has more than {MAX_FIELDS} headers")
-        self.headers.add(name.decode(), value.rstrip(b" \t").decode(errors="surrogateescape"))
+        fields.add(name.decode(), value.rstrip(b" \t").decode(errors="surrogateescape"))
 
     def on_headers_complete(self) -> None:
         self._field_bytes = 0

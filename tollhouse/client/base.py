@@ -1,5 +1,6 @@
 """The methods that the attesting and the sealed client have in common."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -34,7 +35,10 @@ class BaseClient(ABC):
         await self.close()
 
     async def close(self) -> None:
-        await self._caller.transport.close()
+        try:
+            await asyncio.gather(*self._caller.settling)
+        finally:
+            await self._caller.transport.close()
 
     @abstractmethod
     async def attest(self) -> Attestation:
@@ -81,6 +85,7 @@ class BaseClient(ABC):
             yield answer
         finally:
             answer.close()
+        await answer.settled()
 
     async def open(self, method: str, path: str, **options: Unpack[RequestOptions]) -> AsyncStream:
         """As `stream`, but the caller must `close` the answer."""

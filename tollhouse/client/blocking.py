@@ -4,7 +4,7 @@ import asyncio
 import threading
 import weakref
 from collections.abc import Coroutine, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Self, TypeVar, Unpack
 
 import uvloop
@@ -153,6 +153,9 @@ class Client:
             yield Stream(answer, self._thread)
         finally:
             self._thread.close_answer(answer)
+        if answer.pending:
+            with suppress(ConnectionFailed):  # the client was closed first
+                self._thread.run(answer.settled())
 
 
 class SealedClient(Client):

@@ -1,5 +1,6 @@
 """The flow of every call, on either transport: price, consent, key, send, settle."""
 
+import asyncio
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,6 +24,7 @@ from tollhouse.client.responses import Outcome, PaymentRefused, Response
 from tollhouse.client.streams import AsyncStream
 from tollhouse.client.transport import AnswerHead, Lease, Request, ReuseFailed, Transport
 from tollhouse.manifest.routes import BadPath, route_key
+from tollhouse.manifest.when import Unclear
 from tollhouse.wire.price import price_text
 
 ATTEMPTS = 4  # each after a refusal that proves the app never got the request
@@ -38,6 +40,7 @@ class Caller:
     consent: Consent
     timeout: float
     idle_series: IdleSeries = field(default_factory=IdleSeries)
+    settling: set[asyncio.Task[None]] = field(default_factory=set)  # fees being asked for
 
 
 class Call:
@@ -134,12 +137,17 @@ class Call:
     def _offer(self, lease: Lease) -> Offer | None:
         if (served := lease.served) is None:
             return None
+        message = self._message
         try:
-            route = served.manifest.route(route_key(self._message.path))
-        except BadPath as error:
+            route = served.manifest.route(route_key(message.path))
+            if route.needs_choice(message.method):
+                if not isinstance(message.body, bytes):
+                    raise BadRequest("this route's price depends on the body, so give it whole")
+                route = route.chosen("", "", message.body)
+        except (BadPath, Unclear) as error:
             raise BadRequest(str(error)) from None
-        tool, price = route.priced, route.price_for(self._message.method)
-        return Offer(tool, price.credits, lease.attestation) if tool and price else None
+        tool, price = route.priced, route.price_for(message.method)
+        return Offer(tool, price.most, lease.attestation) if tool and price else None
 
     async def _approve(self, offer: Offer) -> None:
         if self._key is None:
@@ -174,7 +182,7 @@ class Call:
         lines = header_line("Idempotency-Key", self._key) if self._key else b""
         # With a wallet's proof and no header, a Wasm app would take an approval from the body.
         if self._hold or WALLET_PROOF in self._message.names:
-            approved = price_text(self._hold.offer.credits if self._hold else 0)
+            approved = self._hold.offer.price.text if self._hold else price_text(0)
             lines += b"X-Billing-Approved: %s\r\n" % approved.encode()
         if self._hold and self._wants_receipt:
             lines += b"X-Billing-Receipt: request\r\n"
@@ -209,11 +217,12 @@ class Call:
     ) -> AsyncStream:
         refusal = head.headers.get("X-Tollhouse-Refusal")
         shown = None if self._own_key and is_spare(head.status, refusal) else self._key
-        outcome = Outcome(head.status, head.headers, lease.attestation, shown)
+        outcome = Outcome(head.status, head.headers, lease.attestation, shown, head.trailers)
         if self._wants_receipt:
             outcome.bundle = "the call was not charged"
         release = partial(self._release_key, refusal)
-        answer = AsyncStream(outcome, lease, self._hold, checker, self._fetch, self._key, release)
+        asking = self._fetch, self._caller.settling
+        answer = AsyncStream(outcome, lease, self._hold, checker, *asking, self._key, release)
         if self._hold and head.repeated and answer.replayed:
             self._hold.unknown()  # its fee may be the first copy's, and not an earlier call's
         return answer

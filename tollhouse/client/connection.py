@@ -95,7 +95,7 @@ class HttpConnection(asyncio.Protocol):
             self._upload = self._loop.create_task(self._send_body(request))
         while not answer.status:
             await self._wait()
-        return AnswerHead(answer.status, CIMultiDictProxy(answer.headers))
+        return AnswerHead(answer.status, CIMultiDictProxy(answer.headers), answer.trailers)
 
     async def _send_body(self, request: Request) -> None:
         chunked = not isinstance(request.message.body, bytes)

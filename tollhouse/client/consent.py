@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tollhouse.client.attestation import Attestation
 from tollhouse.client.errors import BadRequest, ConsentRefused
 from tollhouse.manifest.model import Tool
-from tollhouse.manifest.money import in_both_units
+from tollhouse.manifest.price import Price
 
 # Well inside the day for which a manager remembers a key. After that, a retry could be a second
 # charge, so it needs credits of its own.
@@ -22,14 +22,18 @@ class Offer:
     """One call's price, from the attested price list."""
 
     tool: Tool
-    credits: int
+    credits: int  # of a metered price, its maximum
     attestation: Attestation | None  # None in a sealed session, whose key was attested elsewhere
 
     def __str__(self) -> str:
-        return in_both_units(self.credits)
+        return str(self.price)
+
+    @property
+    def price(self) -> Price:
+        return self.tool.price or Price(self.credits)
 
     def same_terms(self, other: "Offer") -> bool:
-        return (self.tool.name, self.credits) == (other.tool.name, other.credits)
+        return (self.tool.name, self.price.text) == (other.tool.name, other.price.text)
 
 
 class Budget:
@@ -90,12 +94,13 @@ class Hold:
         self._call = (call, offer.credits)
         self._unknown_since = budget._reserve(offer, self._call) if budget else None
 
-    def charged(self, *, replayed: bool) -> None:
+    def charged(self, credits: int, *, replayed: bool) -> None:
+        """Frees the rest."""
         # A replay is an earlier call's fee. It counts only if that call's outcome was unknown.
         if replayed and self._unknown_since is None:
             self.not_charged()
         elif budget := self._end():
-            budget._settle(self.offer.credits, self.offer.credits)
+            budget._settle(self.offer.credits, min(credits, self.offer.credits))
 
     def not_charged(self) -> None:
         if self._unknown_since is not None:  # which says nothing about the earlier attempt
@@ -149,7 +154,9 @@ async def _answer(ask: Callable[[Offer], bool | Awaitable[bool]], offer: Offer) 
 
 
 def _refused(offer: Offer, why: str) -> ConsentRefused:
-    return ConsentRefused(f"{offer.tool.name} charges {offer}, but {why}", offer.credits)
+    return ConsentRefused(
+        f"{offer.tool.name} charges {offer}, but {why}", offer.credits, offer.price
+    )
 
 
 def _whole_credits(name: str, value: int) -> int:

@@ -5,6 +5,7 @@ import os
 from OpenSSL import SSL
 
 from tollhouse.attestation.errors import TollhouseError
+from tollhouse.manifest.price import Price
 
 CLOSED_EARLY = "the connection was closed early"
 
@@ -20,9 +21,10 @@ class ConnectionFailed(TollhouseError):
 class ConsentRefused(TollhouseError):
     """The caller's own policy would not pay `price` credits. Nothing was charged."""
 
-    def __init__(self, message: str, price: int) -> None:
+    def __init__(self, message: str, price: int, rule: Price | None = None) -> None:
         super().__init__(message)
-        self.price = price
+        self.price = price  # of a metered price, its maximum
+        self.rule = rule or Price(price)
 
 
 class OutcomeUnknown(TollhouseError):

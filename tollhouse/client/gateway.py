@@ -211,6 +211,7 @@ class SealedAnswer:
     def __init__(
         self, outer: aiohttp.ClientResponse, channel: Channel, context: bytes, request_id: str
     ) -> None:
+        self.trailers: CIMultiDict[str] = CIMultiDict()
         self._outer = outer
         self._channel = channel
         self._context = context
@@ -263,10 +264,19 @@ class SealedAnswer:
         for kind in kinds:
             if plaintext.startswith(sealed.FRAME.pack(self._raw_id, self._frames, kind)):
                 self._frames += 1
-                if kind == sealed.END:
-                    self._rest = b""
-                return plaintext[sealed.FRAME.size :]
+                payload = plaintext[sealed.FRAME.size :]
+                if kind != sealed.END:
+                    return payload
+                self._take_trailers(payload)
+                self._rest = b""
+                return b""
         raise Unproven("a frame is missing, out of order or from another answer")
+
+    def _take_trailers(self, text: bytes) -> None:
+        try:
+            self.trailers.update(msgspec.json.decode(text or b"{}", type=dict[str, str]))
+        except ValueError as error:
+            raise Unproven(f"the sealed answer's end is malformed: {error}") from None
 
     def _open(self, envelope: bytes) -> bytes:
         try:

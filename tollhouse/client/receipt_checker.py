@@ -13,6 +13,7 @@ from tollhouse.attestation.receipts import (
 )
 from tollhouse.client.consent import Offer
 from tollhouse.client.messages import Message
+from tollhouse.client.sums import redo_sum
 
 KEPT_BYTES = 16 * 1024 * 1024  # beyond that, a bundle has only the hashes of the bodies
 
@@ -37,7 +38,7 @@ class ReceiptChecker:
         self._response.update(piece)
         self._keep(1, piece)
 
-    def bundle(self, compact: str, call_id: str | None) -> Bundle:
+    def bundle(self, compact: str, call_id: str | None, charged: int) -> Bundle:
         if (attestation := self._offer.attestation) is None:
             raise ReceiptError("only an attested connection can prove one")
         key, presented = attestation.leaf.public_key(), attestation.presented
@@ -48,7 +49,7 @@ class ReceiptChecker:
             raise ReceiptError("the price list under which the call was made is no longer served")
         observed: Sequence[tuple[str, object]] = (
             ("call_id", call_id),
-            ("credits", self._offer.credits),
+            ("credits", charged),
             ("image_digest", attestation.image_digest),
             ("profile", attestation.profile),
             ("request_hash", self._request.digest()),
@@ -57,7 +58,7 @@ class ReceiptChecker:
         for name, value in observed:
             if getattr(receipt, name) != value:
                 raise ReceiptError(f"the receipt's {name} is not that of this call")
-        return Bundle(
+        bundle = Bundle(
             compact,
             attestation.session,
             presented.evidence,
@@ -65,6 +66,8 @@ class ReceiptChecker:
             presented.manifest,
             self._exchange(),
         )
+        redo_sum(bundle, receipt, attestation.served.manifest if attestation.served else None)
+        return bundle
 
     def _exchange(self) -> Exchange | None:
         if self._bodies is None:

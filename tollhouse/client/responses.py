@@ -10,7 +10,7 @@ from tollhouse.attestation.bundle import Bundle
 from tollhouse.attestation.errors import TollhouseError
 from tollhouse.attestation.receipts import ReceiptError
 from tollhouse.client.attestation import Attestation
-from tollhouse.wire.price import credits_in
+from tollhouse.wire.price import Usage, credits_in, usage_in
 
 _ERROR_CHARACTERS = 500
 
@@ -23,6 +23,7 @@ class Outcome:
     headers: Mapping[str, str]
     attestation: Attestation | None  # None in a sealed session
     idempotency_key: str | None
+    trailers: Mapping[str, str] | None = None  # which end a metered stream with its fee
     bundle: Bundle | str = "no receipt was asked for"  # or why there is none
 
 
@@ -46,7 +47,22 @@ class Head:
     @property
     def charged(self) -> int:
         """The fee of `call_id`, in credits. A replay names the first call's fee and adds none."""
-        return credits_in(self.headers.get("X-Billing-Charged", ""))
+        return credits_in(self._stated.get("X-Billing-Charged", ""))
+
+    @property
+    def usage(self) -> Usage:
+        """The counts for which a metered price was charged."""
+        return usage_in(self._stated.get("X-Billing-Usage", ""))
+
+    @property
+    def pending(self) -> bool:
+        """Whether this is a stream whose fee is not yet known. `charged` is 0 until it is."""
+        return self.ok and self.call_id is not None and "X-Billing-Charged" not in self._stated
+
+    @property
+    def _stated(self) -> Mapping[str, str]:
+        trailers = self.outcome.trailers
+        return trailers if trailers and "X-Billing-Charged" not in self.headers else self.headers
 
     @property
     def call_id(self) -> str | None:

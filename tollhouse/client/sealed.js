@@ -61,9 +61,31 @@ export class OutcomeUnknown extends TollhouseError {
 
 /** A Response whose status, headers and body all come from inside the seal. */
 export class SealedResponse extends Response {
+  #ending;
+
+  constructor(body, init, ending) {
+    super(body, init);
+    this.#ending = ending;
+  }
+
   /** The fee of `callId`, in credits. A replay names the first call's fee and adds none. */
   get charged() {
-    return parseInt(this.headers.get("x-billing-charged") ?? "0", 10);
+    return parseInt(this.#stated("x-billing-charged") ?? "0", 10);
+  }
+
+  /** The counts for which a metered price was charged. */
+  get usage() {
+    const counts = (this.#stated("x-billing-usage") ?? "").matchAll(/(\w+)=(\d+)/g);
+    return Object.fromEntries([...counts].map(([, unit, count]) => [unit, Number(count)]));
+  }
+
+  /** Whether this is a stream whose fee comes at its end. `charged` is 0 until then. */
+  get pending() {
+    return this.ok && this.callId !== null && !this.#stated("x-billing-charged");
+  }
+
+  #stated(name) {
+    return this.headers.get(name) ?? this.#ending.trailers[name];
   }
 
   get callId() {
@@ -156,6 +178,7 @@ export class SealedClient {
   async call(name, parameters = {}, options = {}) {
     const tool = (await this.tools()).find((each) => each.name === name);
     if (!tool?.endpoint) throw new BadRequest(`${this.#origin} has no tool "${name}" to call`);
+    parameters = withStrings(tool, parameters);
     const unplaced = new Map(Object.entries(parameters).filter(([, v]) => v !== undefined));
     const path = tool.endpoint.replace(/\{([^{}/]+)\}/g, (_, part) => {
       const value = String(parameters[part] ?? "");
@@ -185,15 +208,20 @@ export class SealedClient {
     // The enclave takes a paid call's id once, but not that of one that a wallet made free. And
     // MCP reports a repeat as a failed tool, which would pass for a call that cost nothing.
     request.paysOnce = Boolean(tool) && !request.headers["x-privasys-wallet-proof"];
-    let credits = tool?.["x-privasys"]?.price?.credits;
+    const { price, when } = tool?.["x-privasys"] ?? {};
+    let text = price && !price.max && !when ? `${price.credits} credits` : null;
     let response;
-    if (!credits) {
-      // Only the enclave knows every spelling of a priced route, and its refusal names the price.
-      response = await this.#send(request, 0);
-      const price = parseInt(response.headers.get("x-billing-price"), 10);
-      credits = response.refusal === "payer_required" ? 0 : price;
+    if (!text) {
+      // Only the enclave knows every spelling of a priced route, which tool a body is for, and the
+      // text of a metered price. Its refusal names that.
+      response = await this.#send(request, null);
+      if (response.refusal !== "payer_required") text = response.headers.get("x-billing-price");
     }
-    if (credits) response = await this.#pay(request, { tool, path: request.path, credits });
+    if (text) {
+      const credits = Number(text.match(/\d+/)[0]);
+      const offer = { tool: when ? undefined : tool, path: request.path, credits };
+      response = await this.#pay(request, offer, text);
+    }
     if (response.status === 402 && response.refusal) {
       throw new PaymentRefused((await response.json()).error, response.refusal);
     }
@@ -203,9 +231,9 @@ export class SealedClient {
   async #fetchTools() {
     const path = "/__privasys/manifest";
     const request = { method: "GET", path, target: path, headers: {}, body: new Uint8Array() };
-    const response = await this.#send(request, 0);
+    const response = await this.#send(request, null);
     const served = response.ok ? await response.json() : {};
-    if (served.version !== 1 || !served.sealed_billing) {
+    if (![1, 2].includes(served.version) || !served.sealed_billing) {
       throw new ConnectionFailed(`${this.#origin} gave no price list that this client can use`);
     }
     return served.tools;
@@ -232,11 +260,11 @@ export class SealedClient {
     };
   }
 
-  async #pay(request, offer) {
+  async #pay(request, offer, text) {
     const { maxPrice, budget, ask } = this.#consent;
     const { credits } = offer;
     const refused = (why) =>
-      new ConsentRefused(`${offer.path} charges ${credits} credits, but ${why}`, credits);
+      new ConsentRefused(`${offer.path} charges ${text}, but ${why}`, credits);
     if (maxPrice === undefined && budget === undefined && !ask) {
       throw refused("no consent to pay was given");
     }
@@ -245,23 +273,26 @@ export class SealedClient {
       throw refused(`the budget has only ${budget - this.#spent} left`);
     }
     this.#spent += credits;
-    let mayBeCharged = false;
+    let counted = credits;
+    const settle = (charged) => {
+      this.#spent -= counted - charged;
+      counted = charged;
+    };
     try {
       if (ask && (await ask({ ...offer })) !== true) throw refused("it was declined");
       request.idempotencyKey ??= base64url(random(16));
-      const response = await this.#send(request, credits);
-      mayBeCharged = response.charged > 0 && (!response.replayed || request.repeated);
+      const response = await this.#send(request, text);
+      if (response.pending) request.onEnd = () => settle(response.charged);
+      else settle(!response.replayed || request.repeated ? response.charged : 0);
       return response;
     } catch (error) {
-      mayBeCharged = error instanceof OutcomeUnknown;
+      if (!(error instanceof OutcomeUnknown)) settle(0);
       throw error;
-    } finally {
-      if (!mayBeCharged) this.#spent -= credits;
     }
   }
 
   /** Sends the request, and once more if the session is said to have ended and that is safe. */
-  async #send(request, credits) {
+  async #send(request, approved) {
     const { method, idempotencyKey, signal } = request;
     const headers = { ...request.headers };
     if (!headers.authorization) {
@@ -270,7 +301,7 @@ export class SealedClient {
     }
     if (idempotencyKey) headers["idempotency-key"] = idempotencyKey;
     // Even a zero is sent, or a Wasm app or MCP would take an approval from the body.
-    headers["x-billing-approved"] = `${credits} credits`;
+    headers["x-billing-approved"] = approved ?? "0 credits";
     const id = base64url(random(16));
     const head = utf8(JSON.stringify({ id, exp: Math.floor(now()) + LIFE_SECONDS, headers }));
     const size = head.length + request.body.length + ENVELOPE_OVERHEAD_BYTES;
@@ -278,7 +309,7 @@ export class SealedClient {
       throw new BadRequest("a sealed request may have 16 KiB of headers, and 16 MiB in all");
     }
     const plaintext = concat([bigEndian(head.length, 4), head, request.body]);
-    const repeatable = credits ? request.paysOnce : method === "GET";
+    const repeatable = approved ? request.paysOnce : method === "GET";
 
     let sent = false;
     const attempt = async () => {
@@ -293,7 +324,7 @@ export class SealedClient {
         request.repeated = true; // so a replay's fee may be the first copy's
         const response = await attempt();
         // Only the app's own answer proves that the first copy never ran, and never will.
-        if (credits && response.refusal) {
+        if (approved && response.refusal) {
           throw new Error(`${error.message}, and the repeat was refused (${response.refusal})`);
         }
         return response;
@@ -358,7 +389,8 @@ class Session {
     return fresh && !this.#ended && this.#counter - oldest < WINDOW;
   }
 
-  async send({ method, target, signal, idempotencyKey }, id, plaintext) {
+  async send(request, id, plaintext) {
+    const { method, target, signal } = request;
     const counter = this.#counter++;
     const sentAt = now();
     const marked = `${target}${target.includes("?") ? "&" : "?"}__sealed=2`;
@@ -373,7 +405,7 @@ class Session {
       else if (body.length > BLOB_FROM_BYTES) body = new Blob([body]);
       const outer = await fetch(this.origin + marked, { ...OUTER, method, headers, body, signal });
       const open = (envelope) => this.channel.open(envelope, method, marked);
-      const response = await unseal(outer, open, id, idempotencyKey);
+      const response = await unseal(outer, open, id, request);
       this.#usedAt = sentAt;
       return response;
     } catch (error) {
@@ -430,9 +462,10 @@ export class Channel {
 }
 
 /** Gives only what the enclave sealed for this very request, in order and to its true end. */
-async function unseal(outer, open, id, idempotencyKey) {
+async function unseal(outer, open, id, request) {
   const type = outer.headers.get("content-type")?.split(";")[0];
   const source = new ByteSource(outer.body);
+  const ending = { trailers: {} };
   let index = 0;
   const frame = async (...kinds) => {
     const length = number(await source.take(4));
@@ -443,7 +476,11 @@ async function unseal(outer, open, id, idempotencyKey) {
     if (!startsWith(plaintext, expected) || !kinds.includes(kind)) {
       throw new Error("a frame is missing, out of order or from another answer");
     }
-    return kind === END ? null : plaintext.subarray(21);
+    const payload = plaintext.subarray(21);
+    if (kind !== END) return payload;
+    ending.trailers = JSON.parse(new TextDecoder().decode(payload) || "{}");
+    request.onEnd?.();
+    return null;
   };
   const pull = async (controller) => {
     try {
@@ -452,7 +489,7 @@ async function unseal(outer, open, id, idempotencyKey) {
       controller.close();
     } catch (error) {
       source.cancel();
-      controller.error(new OutcomeUnknown(error, idempotencyKey));
+      controller.error(new OutcomeUnknown(error, request.idempotencyKey));
     }
   };
 
@@ -471,7 +508,8 @@ async function unseal(outer, open, id, idempotencyKey) {
     }
     const { id: answered, status, headers } = JSON.parse(new TextDecoder().decode(text));
     if (answered !== id) throw new Error("the answer to another request came instead");
-    return new SealedResponse([204, 205, 304].includes(status) ? null : body, { status, headers });
+    const bodiless = [204, 205, 304].includes(status);
+    return new SealedResponse(bodiless ? null : body, { status, headers }, ending);
   } catch (error) {
     source.cancel();
     throw error;
@@ -530,6 +568,27 @@ function cborHead(major, value) {
   if (value < 24) return [major + value];
   const power = [2 ** 8, 2 ** 16, 2 ** 32, Infinity].findIndex((limit) => value < limit);
   return [major + 24 + power, ...bigEndian(value, 2 ** power)];
+}
+
+/** Adds the strings that tell a tool from the others on its route. */
+function withStrings(tool, parameters) {
+  const whole = tool["x-privasys"]?.when ? structuredClone(parameters) : parameters;
+  for (const [pointer, value] of Object.entries(tool["x-privasys"]?.when ?? {})) {
+    const unescaped = (step) => step.replaceAll("~1", "/").replaceAll("~0", "~");
+    const steps = pointer.split("/").slice(1).map(unescaped);
+    const own = (object, key, absent) => {
+      if (!Object.hasOwn(object, key)) {
+        Object.defineProperty(object, key, { value: absent, enumerable: true });
+      }
+      return object[key];
+    };
+    const last = steps.pop();
+    const parent = steps.reduce((object, step) => own(object, step, {}), whole);
+    if (own(parent, last, value) !== value) {
+      throw new BadRequest(`${pointer} must be "${value}" for this tool, or absent`);
+    }
+  }
+  return whole;
 }
 
 /** A misspelt `maxPrice` must not be ignored. */

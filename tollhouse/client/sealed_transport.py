@@ -71,7 +71,7 @@ class SealedLease:
         self._answer = await self._gateway.send(
             self._session, message.method, message.target, self._head, self._body, request.timeout
         )
-        return AnswerHead(self._answer.status, self._answer.headers)
+        return AnswerHead(self._answer.status, self._answer.headers, self._answer.trailers)
 
 
 class SealedTransport:

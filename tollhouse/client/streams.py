@@ -1,10 +1,10 @@
 """An answer as it is read. How the reading ends settles the call."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 
 from tollhouse.attestation.errors import TollhouseError
-from tollhouse.attestation.receipts import ReceiptError
+from tollhouse.client.afterwards import Fetch, fetch_charge, fetch_receipt
 from tollhouse.client.consent import Hold
 from tollhouse.client.errors import OutcomeUnknown, describe
 from tollhouse.client.receipt_checker import ReceiptChecker
@@ -24,7 +24,8 @@ class AsyncStream(Head):
         lease: Lease,
         hold: Hold | None,
         checker: ReceiptChecker | None,
-        fetch: Callable[[str], Awaitable[Response]],
+        fetch: Fetch,
+        settling: set[asyncio.Task[None]],
         key: str | None,
         release_key: Callable[[], None],
     ) -> None:
@@ -33,10 +34,12 @@ class AsyncStream(Head):
         self._hold = hold
         self._checker = checker
         self._fetch = fetch
+        self._settling = settling  # of all the client's calls
+        self._asking: asyncio.Task[None] | None = None
         self._key = key  # as sent, though the head may not show it
         self._release_key = release_key
         self._complete = False
-        if hold and not (self.ok and self.charged):
+        if hold and not (self.ok and (self.charged or self.pending)):
             hold.not_charged()
             self._hold = self._checker = None
         if self._checker:
@@ -57,7 +60,7 @@ class AsyncStream(Head):
             piece = await self._lease.read()
         except OSError as error:
             # If the app broke off there is no fee; if the network did, there is.
-            if self._hold:
+            if self._hold and not self.pending:
                 self._hold.unknown()
             self.close()
             reason = f"the answer broke off: {describe(error)}"
@@ -67,7 +70,10 @@ class AsyncStream(Head):
         if not (piece or self._complete):  # once, even if two readers were waiting
             self._complete = True
             self.close()
-            if self._checker:
+            await self.settled()
+            if self._checker and not self.charged:
+                self.outcome.bundle = "the call was not charged"
+            elif self._checker:
                 await self._collect_receipt(self._checker)
             self._release_key()
         return piece
@@ -86,28 +92,35 @@ class AsyncStream(Head):
         return Response(self.outcome, b"".join(pieces))
 
     def close(self) -> None:
-        """Hanging up on a paid answer does not cancel its fee."""
+        """Hanging up on a paid answer does not cancel its fee. A metered fee is then asked for."""
         if self._lease is not None:
             lease, self._lease = self._lease, None
             lease.release()
-            if self._hold:
-                self._hold.charged(replayed=self.replayed)
+            if self.pending:
+                self._asking = task = asyncio.get_running_loop().create_task(self._ask_for_fee())
+                self._settling.add(task)
+                task.add_done_callback(self._settling.discard)
+            elif self._hold:
+                self._hold.charged(self.charged, replayed=self.replayed)
+
+    async def settled(self) -> None:
+        """After `close`, returns once the fee is known, or has been asked for in vain."""
+        if self._asking:
+            await asyncio.shield(self._asking)
+
+    async def _ask_for_fee(self) -> None:
+        try:
+            self.outcome.trailers = await fetch_charge(self._fetch, self.call_id) or {}
+        finally:
+            if self._hold and self.pending:
+                self._hold.unknown()
+            elif self._hold:
+                self._hold.charged(self.charged, replayed=False)
 
     async def _collect_receipt(self, checker: ReceiptChecker) -> None:
         try:
-            compact = self.headers.get("X-Billing-Receipt") or await self._fetch_receipt()
-            self.outcome.bundle = checker.bundle(compact, self.call_id)
+            compact = self.headers.get("X-Billing-Receipt")
+            compact = compact or await fetch_receipt(self._fetch, self.call_id)
+            self.outcome.bundle = checker.bundle(compact, self.call_id, self.charged)
         except TollhouseError as error:
             self.outcome.bundle = str(error)
-
-    async def _fetch_receipt(self) -> str:
-        # The manager signs after it has sent the last byte, so we may be a moment early.
-        for pause in (0, 0.05, 0.5):
-            await asyncio.sleep(pause)
-            response = await self._fetch(f"/__privasys/receipts/{self.call_id}")
-            if response.status != 404:
-                break
-        try:
-            return str(response.raise_for_status().json()["receipt"])
-        except (ValueError, LookupError, TypeError) as error:
-            raise ReceiptError("the manager's answer holds none") from error

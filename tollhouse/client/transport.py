@@ -24,6 +24,7 @@ class Request:
 class AnswerHead:
     status: int
     headers: Mapping[str, str]
+    trailers: Mapping[str, str]  # filled in when the body has been read
     outdated: bool = False  # refused unrun, under terms that a new lease may find changed
     repeated: bool = False  # the transport sent the request twice, and this answers the second
 

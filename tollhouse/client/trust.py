@@ -13,6 +13,7 @@ from tollhouse.attestation.policy import Policy, PolicyError
 from tollhouse.attestation.receipts import Receipt
 from tollhouse.attestation.verify import Trust
 from tollhouse.client.errors import BadRequest
+from tollhouse.client.sums import redo_sum
 
 File = str | os.PathLike[str]
 
@@ -41,7 +42,9 @@ def verify_bundle(
     """The receipt in a bundle, checked offline as of the time of the call."""
     if not isinstance(bundle, Bundle):
         bundle = Bundle.load(bundle)
-    return prove(bundle, read_trust(policy, None, allow_simulated)).receipt
+    receipt = prove(bundle, read_trust(policy, None, allow_simulated)).receipt
+    redo_sum(bundle, receipt)
+    return receipt
 
 
 class TokenFile:

@@ -19,6 +19,7 @@ from tollhouse.commands.display import echo_json, printable
 from tollhouse.commands.options import NEW_FILE, Connection, connection_options, json_option
 from tollhouse.manifest.money import in_both_units
 from tollhouse.manifest.routes import BadPath, route_key
+from tollhouse.wire.price import usage_text
 
 
 def _json_body(_context: click.Context, _option: object, text: str | None) -> bytes:
@@ -133,7 +134,7 @@ def _open(
         except ConsentRefused as refusal:
             if max_price is not None:
                 raise
-            price = in_both_units(refusal.price)
+            price = refusal.rule
             if not sys.stdin.isatty():
                 raise click.ClickException(
                     f"this call charges {price}; to pay it, add --max-price {refusal.price}"
@@ -152,7 +153,8 @@ def _show(answer: Stream, as_json: bool) -> None:
     except (ValueError, RecursionError):
         body = response.text
     fields = ("status", "charged", "call_id", "replayed", "refusal", "idempotency_key")
-    echo_json({name: getattr(response, name) for name in fields} | {"body": body})
+    usage = {"usage": response.usage} if response.usage else {}
+    echo_json({name: getattr(response, name) for name in fields} | usage | {"body": body})
     response.raise_for_status()
 
 
@@ -171,6 +173,8 @@ def _write(pieces: Iterable[bytes]) -> None:
 def _report_charge(answer: Stream, receipt: Path | None) -> None:
     verb = "Already charged" if answer.replayed else "Charged"
     amount = in_both_units(answer.charged)
+    if answer.usage:
+        amount += f" for {usage_text(answer.usage)}"
     click.echo(printable(f"{verb} {amount}, call {answer.call_id}"), err=True)
     if receipt:
         try:

@@ -14,7 +14,6 @@ from tollhouse.manifest.files import read_manifest_file
 from tollhouse.manifest.label import LABEL, decode_label, encode_label, read_labels
 from tollhouse.manifest.lint import advice, differences, problems
 from tollhouse.manifest.model import Manifest, Tool
-from tollhouse.manifest.money import in_both_units
 from tollhouse.manifest.oci import layout_digests, read_layout, write_layout
 from tollhouse.manifest.served import tool_document
 from tollhouse.manifest.wit.source import read_world
@@ -121,7 +120,7 @@ def _price(tool: Tool) -> str:
     if not tool.price:
         return "free"
     exempt = ", free for wallets" if tool.price.free_for_wallet else ""
-    return f"{in_both_units(tool.price.credits)}{exempt}"
+    return f"{tool.price}{exempt}"
 
 
 @command.command()

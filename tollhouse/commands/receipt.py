@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from tollhouse.attestation.bundle import Bundle, prove
+from tollhouse.client.sums import redo_sum
 from tollhouse.client.trust import read_trust
 from tollhouse.commands.display import echo_checks, echo_fields, echo_json, showing_failure
 from tollhouse.commands.options import (
@@ -16,6 +17,7 @@ from tollhouse.commands.options import (
     simulated_option,
 )
 from tollhouse.manifest.money import pounds
+from tollhouse.wire.price import usage_text
 
 
 @click.group()
@@ -35,6 +37,7 @@ def verify(file: Path, policy: Path | None, allow_simulated: bool, as_json: bool
     with showing_failure(as_json):
         proven = prove(bundle, read_trust(policy, None, allow_simulated))
     receipt = proven.receipt
+    price = redo_sum(bundle, receipt)
     if as_json:
         bodies = {"bodies_included": bundle.exchange is not None}
         echo_json({"receipt": receipt.document(), **bodies, **proven.report.document()})
@@ -44,6 +47,10 @@ def verify(file: Path, policy: Path | None, allow_simulated: bool, as_json: bool
         "time": f"{datetime.fromtimestamp(receipt.time, UTC):%Y-%m-%dT%H:%M:%SZ}",
         "bodies": "match their hashes" if bundle.exchange else "not in the bundle",
     }
+    if receipt.usage:
+        recounted = "; the bodies bear them out" if bundle.exchange else ""
+        readable["usage"] = usage_text(receipt.usage) + recounted
+        readable["sum"] = f"redone: {price}"
     echo_fields(receipt.document() | readable)
     click.echo()
     echo_checks(proven.report)

@@ -7,7 +7,6 @@ import click
 from tollhouse.commands.display import echo_json, printable
 from tollhouse.commands.options import Connection, connection_options, json_option
 from tollhouse.manifest.model import Tool
-from tollhouse.manifest.money import in_both_units
 
 
 @click.command()
@@ -32,7 +31,7 @@ def command(url: str, as_json: bool, connection: Connection) -> None:
 
 
 def _row(tool: Tool) -> tuple[str, ...]:
-    price = in_both_units(tool.price.credits) if tool.price else "free"
+    price = str(tool.price or "free")
     cells = (
         tool.name,
         f"{tool.method or 'POST'} {tool.endpoint}" if tool.endpoint else "-",

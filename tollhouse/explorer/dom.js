@@ -20,7 +20,8 @@ export function fill(node, ...children) {
   return node;
 }
 
-export const credits = (amount) => `${amount.credits.toLocaleString("en-GB")} credits`;
+export const credits = (amount) =>
+  `${amount.rates ? "up to " : ""}${amount.credits.toLocaleString("en-GB")} credits`;
 
 export const money = (amount) => `${credits(amount)} (${amount.pounds})`;
 

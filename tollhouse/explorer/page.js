@@ -66,7 +66,9 @@ async function askConsent(listed, tool) {
   if (dialog.open) return false;
   fill(byId("consent-price"), credits(tool.price), " ", el("span.hint", {}, tool.price.pounds));
   const image = el("code", {}, listed.attestation.image_digest);
-  fill(byId("consent-terms"), facts([["Tool", tool.name], ["App", listed.app], ["Image", image]]));
+  const terms = [["Tool", tool.name], ["App", listed.app], ["Image", image]];
+  if (tool.price.rates) terms.push(["Rates", tool.price.rates]);
+  fill(byId("consent-terms"), facts(terms));
   fill(byId("pay"), `Pay ${money(tool.price)}`);
   dialog.returnValue = "";
   dialog.showModal();

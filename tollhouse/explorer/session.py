@@ -126,7 +126,7 @@ def _describe(tool: Tool) -> Event:
         "description": tool.description,
         "route": f"{tool.method or 'POST'} {tool.endpoint}",
         "schema": object_schema(tool),
-        "price": tool.price and _amount(tool.price.credits),
+        "price": tool.price and _amount(tool.price.most) | {"rates": tool.price.rates},
         "access": tool.access and tool.access.label,
     }
 

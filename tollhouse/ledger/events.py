@@ -14,10 +14,14 @@ from tollhouse.ledger.errors import FeedError
 from tollhouse.ledger.money import MAX_INTEGER
 from tollhouse.ledger.names import CALL_ID, text_fault
 from tollhouse.manifest.money import MAX_CREDITS
+from tollhouse.wire.price import UNIT
 
 _EARLIEST, _LATEST = datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
 _MAX_DEPTH = 64
 _NEXT_BRACKET = re.compile(r'(?:[^][{}"]++|"(?:[^"\\]++|\\.?)*+"?)*+([][{}]?)', re.DOTALL)
+
+_Unit = Annotated[str, msgspec.Meta(pattern=rf"^{UNIT.pattern}\Z")]
+_Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_INTEGER)]
 
 
 class Fee(msgspec.Struct, omit_defaults=True, gc=False):
@@ -32,6 +36,7 @@ class Fee(msgspec.Struct, omit_defaults=True, gc=False):
     time: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
     image_digest: str = ""
     issuer: str = ""
+    usage: Annotated[dict[_Unit, _Count], msgspec.Meta(max_length=32)] | None = None
 
     @property
     def seconds(self) -> int | None:

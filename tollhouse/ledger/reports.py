@@ -1,6 +1,6 @@
 """Balances, statements, earnings and invoices. Each reads one snapshot."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
@@ -24,9 +24,12 @@ from tollhouse.ledger.schema import (
     tools,
     transactions,
 )
+from tollhouse.wire.price import Usage, usage_in
 
 GROUPINGS = ("app", "tool", "day")
 _DAY = 86_400
+_SETTLED = sa.select(transactions.c.time).where(transactions.c.id == fees.c.transaction_id)
+_CALLED = sa.func.coalesce(fees.c.time, _SETTLED.scalar_subquery())
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +64,7 @@ class Line:
     tool: str | None = None
     call_id: str | None = None
     note: str | None = None
+    usage: Usage | None = None  # of a metered fee
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +79,7 @@ class Earnings:
     refunds: int
     earnings: int
     platform: int
+    usage: Usage | None = None  # of the metered calls, refunded or not
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,6 +132,7 @@ def statement(session: Session, account_id: int) -> Iterator[Line]:
         sa.select(
             transactions,
             moved.c.change,
+            fees.c.usage,
             fees.c.call_id.label("call"),
             fees.c.credits.label("fee"),
             fees.c.time.label("called"),
@@ -145,12 +151,13 @@ def statement(session: Session, account_id: int) -> Iterator[Line]:
     for number, rows in groupby(session.stream(query), key=lambda row: row[0]):
         opening = running
         for row in rows:
-            *_, call, fee, called, tool, app, owner_id = row
+            *_, counts, call, fee, called, tool, app, owner_id = row
             if call is not None:
                 kind, credits = ("own_call", 0) if owner_id == account_id else ("fee", -fee)
                 running += credits
                 time = _time(row.time if called is None else called)
-                yield Line(number, time, kind, credits, running, app, tool, call.hex())
+                usage = usage_in(counts) if counts else None
+                yield Line(number, time, kind, credits, running, app, tool, call.hex(), None, usage)
         rest = opening + int(row.change) - running
         running += rest
         time, refunded = _time(row.time), row.call_id and row.call_id.hex()
@@ -176,6 +183,8 @@ def earnings(
     tool_by_id = {tool.id: tool for tool in session.execute(described)}
     net: Counter[str] = Counter()
     groups: dict[tuple[Any, ...], Counter[str]] = {}
+    usages: dict[tuple[Any, ...], Counter[str]] = {}
+    daily_usage = _daily_usage(session, owner_id)
     for days, tool_id, refunded, calls, credits in _daily_totals(session, owner_id):
         tool, day = tool_by_id[tool_id], _time(days * _DAY).date()
         before = owner_share(net[tool.owner])
@@ -187,40 +196,51 @@ def earnings(
             group = groups.setdefault(key, Counter())
             group.update({"refunds": credits} if refunded else {"fees": credits, "calls": calls})
             group["earnings"] += owner_share(net[tool.owner]) - before
-    return [_earnings(key, groups[key]) for key in sorted(groups)]
+            if usage := daily_usage.pop((days, tool_id), None):
+                usages.setdefault(key, Counter()).update(usage)
+    return [_earnings(key, groups[key], usages.get(key)) for key in sorted(groups)]
 
 
-def _earnings(key: tuple[Any, ...], group: Counter[str]) -> Earnings:
+def _earnings(key: tuple[Any, ...], group: Counter[str], usage: Counter[str] | None) -> Earnings:
     calls, paid, refunds, earned = (group[n] for n in ("calls", "fees", "refunds", "earnings"))
     owner, manager, app, tool, day = key
-    return Earnings(
-        owner, manager, app, tool, day, calls, paid, refunds, earned, paid - refunds - earned
+    sums = calls, paid, refunds, earned, paid - refunds - earned
+    return Earnings(owner, manager, app, tool, day, *sums, dict(usage) if usage else None)
+
+
+def _by_day(
+    source: Any, time: Any, owner_id: int | None, *columns: Any
+) -> sa.Select[*tuple[Any, ...]]:
+    """The day and tool id of the fees that were paid, and then these columns."""
+    query = (
+        sa.select((time // _DAY).label("day"), fees.c.tool_id, *columns)
+        .select_from(source)
+        .join(tools, tools.c.id == fees.c.tool_id)
+        .join(registrations, registrations.c.id == tools.c.registration_id)
+        .where(fees.c.payer_id != registrations.c.owner_id)
     )
+    return query if owner_id is None else query.where(registrations.c.owner_id == owner_id)
 
 
 def _daily_totals(session: Session, owner_id: int | None) -> list[tuple[int, int, bool, int, int]]:
     """(day, tool id, whether refunds, calls, credits). A refund counts on the day it was made."""
-    settled = sa.select(transactions.c.time).where(transactions.c.id == fees.c.transaction_id)
-    called = sa.func.coalesce(fees.c.time, settled.scalar_subquery())
     refunds = transactions.join(fees, fees.c.call_id == transactions.c.call_id)
     totals = []
-    for refunded, source, time in ((False, fees, called), (True, refunds, transactions.c.time)):
-        day = (time // _DAY).label("day")
-        query = (
-            sa.select(day, fees.c.tool_id, sa.func.count(), sa.func.sum(fees.c.credits))
-            .select_from(source)
-            .join(tools, tools.c.id == fees.c.tool_id)
-            .join(registrations, registrations.c.id == tools.c.registration_id)
-            .where(fees.c.payer_id != registrations.c.owner_id)
-            .group_by("day", fees.c.tool_id)
-        )
-        if owner_id is not None:
-            query = query.where(registrations.c.owner_id == owner_id)
+    for refunded, source, time in ((False, fees, _CALLED), (True, refunds, transactions.c.time)):
+        query = _by_day(source, time, owner_id, sa.func.count(), sa.func.sum(fees.c.credits))
         totals += [
             (days, tool, refunded, calls, int(credits))
-            for days, tool, calls, credits in session.execute(query)
+            for days, tool, calls, credits in session.execute(query.group_by("day", fees.c.tool_id))
         ]
     return sorted(totals)
+
+
+def _daily_usage(session: Session, owner_id: int | None) -> dict[tuple[int, int], Counter[str]]:
+    query = _by_day(fees, _CALLED, owner_id, fees.c.usage).where(fees.c.usage.is_not(None))
+    totals: defaultdict[tuple[int, int], Counter[str]] = defaultdict(Counter)
+    for days, tool, counts in session.stream(query):
+        totals[days, tool].update(usage_in(counts))
+    return totals
 
 
 def invoices(session: Session) -> Iterator[Invoice]:

@@ -22,7 +22,7 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-REVISION = "0002"
+REVISION = "0003"
 VERSION_TABLE = "ledger_version"
 # The platform's id in `entries` and `debts`. It has no row in `accounts`, so no name can reach it.
 HOUSE = 0
@@ -107,6 +107,7 @@ fees = Table(
     Column("call_id", LargeBinary, nullable=False, unique=True),
     *_integers("tool_id", "credits"),
     Column("time", BigInteger),  # the manager's, if it gave one
+    Column("usage", Text),  # of a metered price, as `X-Billing-Usage` has it
     sqlite_with_rowid=False,
 )
 

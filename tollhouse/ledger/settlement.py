@@ -17,6 +17,7 @@ from tollhouse.ledger.money import MAX_NET_FEES
 from tollhouse.ledger.names import subject_of
 from tollhouse.ledger.registry import Registration
 from tollhouse.ledger.schema import Kind, accounts, registrations, tools
+from tollhouse.wire.price import usage_text
 
 
 class Reason(StrEnum):
@@ -168,9 +169,9 @@ class _Settlement:
             if payer is not owner:
                 pair = payer, owner
                 charges[pair] = charges.get(pair, 0) + fee.credits
-            call = bytes.fromhex(fee.call_id)
+            call, usage = bytes.fromhex(fee.call_id), usage_text(fee.usage) if fee.usage else None
             rows[payer.id].append(
-                (transaction, payer.id, position, call, tool_id, fee.credits, fee.seconds)
+                (transaction, payer.id, position, call, tool_id, fee.credits, fee.seconds, usage)
             )
         books.pockets.charge((payer, owner, total) for (payer, owner), total in charges.items())
         books.post(Kind.SETTLEMENT, self._outcome.credits, rows)

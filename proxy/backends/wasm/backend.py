@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from tollhouse.manifest.model import Price
+from tollhouse.manifest.metering.reading import Reading
+from tollhouse.manifest.price import Price
 from tollhouse.manifest.routes import decoded_path
 from tollhouse.manifest.wit.rules import SCHEMA, rpc_path
 from tollhouse.proxy.backends.wasm.pool import Pool
@@ -47,15 +48,20 @@ class WasmBackend:
             return _answer(405, failure("method_not_allowed", "use POST"), [(b"Allow", b"POST")])
         body = await request.read(self._body_limit)
         status, answer = await self._pool.call(number, body, request.owner)
-        return _answer(status, stating_cost(request.context.price, status, answer))
+        price, reading = request.context.price, request.context.reading
+        return _answer(status, stating_cost(price, status, answer, reading))
 
     def close(self) -> None:
         self._pool.close()
 
 
-def stating_cost(price: Price | None, status: int, answer: bytes) -> bytes:
+def stating_cost(
+    price: Price | None, status: int, answer: bytes, reading: Reading | None = None
+) -> bytes:
     """RPC clients look for the charge in the body, which is a JSON object on one line."""
-    if credits := cost_of_answer(price, status):
+    if reading:  # here, or the statement would itself be counted
+        reading.read_whole(answer)
+    if credits := cost_of_answer(price, status, reading):
         return b'%b,"billing_charged":%d}\n' % (answer.removesuffix(b"}\n"), credits)
     return answer
 

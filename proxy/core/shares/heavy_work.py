@@ -15,11 +15,11 @@ _MARK_WEIGHT = 64  # of each byte that may begin a value, which must then be bui
 Result = TypeVar("Result")
 
 
-def json_weight(text: bytes) -> int:
+def json_weight(text: bytes, marks: bytes = b"{[,:") -> int:
     """What reading it may cost. Marks inside strings count too: telling them apart is the work."""
     if len(text) > _MIDDLING:
         return len(text)
-    return len(text) + _MARK_WEIGHT * (len(text) - len(text.translate(None, b"{[,:")))
+    return len(text) + _MARK_WEIGHT * (len(text) - len(text.translate(None, marks)))
 
 
 class HeavyWork:

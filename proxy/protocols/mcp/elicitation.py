@@ -18,6 +18,7 @@ from msgspec import Raw, Struct
 from tollhouse.attestation.encoding import b64u, from_b64u
 from tollhouse.manifest.model import Tool
 from tollhouse.manifest.money import in_both_units
+from tollhouse.manifest.price import Price
 from tollhouse.proxy.core.apps import App
 from tollhouse.proxy.core.leaf import Leaf
 from tollhouse.wire.mcp import PARSE_ERROR, Message, Result, RpcError
@@ -73,9 +74,10 @@ class Question:
         self._name = f"{tool.name} on {app.name}"
         self._params = message.params
 
-    def ask(self, credits: int) -> Result:
+    def ask(self, credits: int, price: Price | None = None) -> Result:
+        """`credits` is the most that the call can cost."""
         terms = _TERMS.pack(int(time.monotonic()) + LIFETIME_SECONDS, credits, os.urandom(16))
-        text = f"Pay {in_both_units(credits)} for one call to {self._name}?"
+        text = f"Pay {price or in_both_units(credits)} for one call to {self._name}?"
         form = {"mode": "form", "message": text, "requestedSchema": _FORM}
         return {
             "resultType": "input_required",

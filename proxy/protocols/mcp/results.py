@@ -12,11 +12,19 @@ from functools import partial
 import msgspec
 
 from tollhouse.proxy.core.errors import Refusal
-from tollhouse.proxy.core.exchange import Answer, Backend, Reply, ReplyFilter, Request, WholeAnswer
+from tollhouse.proxy.core.exchange import (
+    Answer,
+    Backend,
+    Reply,
+    ReplyFilter,
+    Request,
+    WholeAnswer,
+    gather,
+)
 from tollhouse.proxy.core.memory_budget import MESSAGE_COPIES, count_buffered
 from tollhouse.proxy.core.shares.heavy_work import HeavyWork, json_weight
 from tollhouse.wire import mcp
-from tollhouse.wire.headers import JSON, NO_STORE, Headers
+from tollhouse.wire.headers import JSON, NO_STORE, Headers, media_of
 from tollhouse.wire.mcp import Message, Result, failure
 from tollhouse.wire.sizes import KIB, MIB
 from tollhouse.wire.strict_json import rewritten
@@ -31,6 +39,7 @@ _BINARY = re.compile(
 # As the gate spells them. An app's own copies are gone by the time that we look.
 _META_OF_HEADERS = {
     b"X-Billing-Charged": mcp.CHARGED,
+    b"X-Billing-Usage": mcp.USAGE,
     b"X-Billing-Call-Id": mcp.CALL_ID,
     b"X-Billing-Receipt": mcp.RECEIPT,
     b"Idempotent-Replayed": mcp.REPLAYED,
@@ -73,15 +82,15 @@ class Gathering:
         return result
 
     async def _whole(self, request: Request, answer: Answer) -> bytes:
-        pieces, size = [], 0
-        while True:
-            pieces.append(piece := answer.take())
-            if (size := size + len(piece)) > self._limit:
+        room = self._limit
+
+        def count(size: int) -> None:
+            nonlocal room
+            if (room := room - size) < 0:
                 raise _undeliverable("result_too_large", f"exceeds {self._limit} bytes")
-            count_buffered(request, MESSAGE_COPIES * len(piece))
-            if answer.complete:
-                return b"".join(pieces)
-            await answer.wait()
+            count_buffered(request, MESSAGE_COPIES * size)
+
+        return await gather(answer, count)
 
     def close(self) -> None:
         return
@@ -120,14 +129,7 @@ def _encoded_result(status: int, headers: Headers, body: bytes) -> Result:
 
 def tool_result(status: int, headers: Headers, body: bytes) -> Result:
     """The status alone says whether the tool failed. Nothing of the app's reaches `_meta`."""
-    media_type, encoded = b"", False
-    for name, value in headers:
-        name = name.lower()
-        if name == b"content-type":
-            media_type = value.partition(b";")[0].strip().lower()
-        elif name == b"content-encoding" and value.strip().lower() not in (b"", b"identity"):
-            encoded = True
-
+    media_type, encoded = media_of(headers)
     if not 200 <= status < 300:
         said = "" if encoded else body[:_ERROR_BYTES].decode(errors="replace").strip()
         text = f"the tool answered {status}" + (f": {said}" if said else "")

@@ -143,6 +143,8 @@ class McpServer:
             return b""
         question = await self._question(app, caller.payer, tool, message, request)
         credits = await question.approved(self._store.first_use)
+        if tool.price and tool.price.most == credits:  # the question was for this price list
+            return tool.price.text.encode()
         return price_text(credits).encode() if credits else b""
 
     async def _refuse(
@@ -176,5 +178,8 @@ class McpServer:
         unapproved = refusal.code == "approval_required"
         if unapproved and price and caller.payer and elicitation.can_be_asked(message):
             question = await self._question(app, caller.payer, tool, message, request)
-            result = question.ask(credits_in(price.decode()))
+            if tool.price and tool.price.text == price.decode():
+                result = question.ask(tool.price.most, tool.price)
+            elif credits := credits_in(price.decode()):  # that of a route which overlaps the tool's
+                result = question.ask(credits)
         await reply.send(200, headers, message.answer(result))

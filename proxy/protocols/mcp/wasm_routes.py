@@ -14,7 +14,7 @@ from tollhouse.proxy.core.apps import App
 from tollhouse.proxy.core.errors import Refusal, method_not_allowed
 from tollhouse.proxy.core.exchange import Alias, Backend, Reply, ReplyFilter, Request
 from tollhouse.proxy.protocols.wasm_rpc import Rpc
-from tollhouse.wire.headers import JSON, NO_STORE, Headers
+from tollhouse.wire.headers import JSON, NO_STORE, Headers, without_length
 
 _TOOLS = "/api/v1/mcp/tools"
 
@@ -77,5 +77,4 @@ class _BareValue(ReplyFilter):
             status, body = 400, msgspec.json.encode({"error": envelope.error})
         else:
             body = bytes(envelope.returns[0].value) if envelope.returns else b"{}"
-        unframed = [header for header in headers if header[0].lower() != b"content-length"]
-        await self._inner.send(status, unframed, body + b"\n")
+        await self._inner.send(status, without_length(headers), body + b"\n")

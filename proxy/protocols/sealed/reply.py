@@ -25,7 +25,7 @@ from tollhouse.wire.sizes import MIB
 _SINGLE = (b"Content-Type", SINGLE_TYPE.encode())
 _STREAM = (b"Content-Type", STREAM_TYPE.encode())
 _UNBUFFERED = (b"X-Accel-Buffering", b"no")  # or nginx, as a gateway, would hold events back
-_HINTS = (b"x-billing-price", b"x-billing-charged")
+_HINTS = (b"x-billing-price", b"x-billing-charged", b"x-billing-usage")
 _PIECE_BYTES = MIB  # the most that is held for one envelope, or put in one frame
 
 
@@ -67,9 +67,10 @@ class SealedReply(ReplyFilter):
             # Some clients read only the outer status of a single envelope.
             await self._inner.send(status if status >= 400 else 200, outer, envelope)
 
-    async def write(self, piece: bytes, more: bool) -> None:
+    async def write(self, piece: bytes, more: bool, trailers: Headers = ()) -> None:
         if self._held is None:
-            await self._inner.write(self._framed(piece, more), more)
+            hints = trailers if self.request_id is None else ()
+            await self._inner.write(self._framed(piece, more, trailers), more, hints)
             return
         status, headers, body = self._held
         self._count(len(piece))
@@ -77,12 +78,13 @@ class SealedReply(ReplyFilter):
         if not more:
             await self.send(status, headers, bytes(body))
 
-    def _framed(self, body: bytes, more: bool) -> bytes:
+    def _framed(self, body: bytes, more: bool, trailers: Headers = ()) -> bytes:
         starts = range(0, len(body), _PIECE_BYTES)
         frames = [self._frame(DATA, body[start : start + _PIECE_BYTES]) for start in starts]
         if not more:
             if self.request_id is not None:
-                frames.append(self._frame(END, b""))
+                said = msgspec.json.encode(_by_name(trailers)) if trailers else b""
+                frames.append(self._frame(END, said))
             frames.append(END_OF_STREAM)
         return b"".join(frames)
 

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from tests.support.components import ECHO, NOTHING, component, from_text, price
 from tollhouse.cli import main
 from tollhouse.manifest.errors import ManifestError
-from tollhouse.manifest.model import Access, Configure, Price
+from tollhouse.manifest.model import Access, Configure
+from tollhouse.manifest.price import Price
 from tollhouse.manifest.wit.rules import Annotations
 from tollhouse.manifest.wit.section import read_docs, with_docs
 from tollhouse.manifest.wit.source import read_world

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from tollhouse.manifest.model import Price
+from tollhouse.manifest.price import Price
 from tollhouse.proxy.rules.charge import Charge, KeyFate, Outcome, Stop, charge_for, cost_of_answer
 
 NOBODY, CALLER, APP, MANAGER = Stop

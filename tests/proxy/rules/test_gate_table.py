@@ -4,7 +4,8 @@ import pytest
 
 from tests.support.manager import tool
 from tollhouse.manifest.document import read_document
-from tollhouse.manifest.model import Configure, Price
+from tollhouse.manifest.model import Configure
+from tollhouse.manifest.price import Price
 from tollhouse.manifest.routes import route_key
 from tollhouse.proxy.core.caller import Caller, Claims
 from tollhouse.proxy.core.errors import Refusal

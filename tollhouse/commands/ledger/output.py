@@ -15,6 +15,7 @@ from typing import Any
 import click
 
 from tollhouse.commands.display import printable
+from tollhouse.wire.price import usage_text
 
 # A table's columns are as wide as its first rows need, so that the rest can stream.
 MEASURED_ROWS = 1000
@@ -83,6 +84,8 @@ def _json(columns: Sequence[str], rows: Iterable[Row]) -> Iterator[str]:
 
 
 def _csv_cell(value: object) -> object:
+    if isinstance(value, dict):
+        return usage_text(value)
     if isinstance(value, str):
         return _FORMULA.sub(r"\1'", printable(value))
     if isinstance(value, bool):
@@ -91,6 +94,8 @@ def _csv_cell(value: object) -> object:
 
 
 def _table_cell(value: object) -> str:
+    if isinstance(value, dict):
+        return usage_text(value)
     if isinstance(value, str):
         return printable(value)
     if isinstance(value, bool):

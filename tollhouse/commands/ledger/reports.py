@@ -20,6 +20,11 @@ from tollhouse.ledger import Balance, Earnings, Incident, Invoice, Line, Parked
 from tollhouse.ledger.reports import GROUPINGS
 
 group = click.Group()
+usage_option = click.option("--usage", is_flag=True, help="In CSV, give metered fees' counts too.")
+
+
+def _columns(kind: type, style: str, usage: bool) -> list[str]:
+    return [name for name in columns_of(kind) if name != "usage" or usage or style != "csv"]
 
 
 def _day(_context: click.Context, _option: click.Parameter, value: datetime | None) -> date | None:
@@ -62,10 +67,14 @@ def balances(style: str, pockets: bool) -> None:
 @click.argument("account")
 @period_options
 @format_options
-def statement(account: str, since: date | None, until: date | None, style: str) -> None:
+@usage_option
+def statement(
+    account: str, since: date | None, until: date | None, style: str, usage: bool
+) -> None:
     """List an account's fees and transfers, with its running balance."""
     with open_ledger() as ledger:
-        print_records(style, columns_of(Line), ledger.statement(account, since=since, until=until))
+        lines = ledger.statement(account, since=since, until=until)
+        print_records(style, _columns(Line, style, usage), lines)
 
 
 @group.command()
@@ -73,8 +82,9 @@ def statement(account: str, since: date | None, until: date | None, style: str) 
 @click.option("--owner", metavar="ACCOUNT", help="Only this owner's apps.")
 @period_options
 @format_options
+@usage_option
 def earnings(
-    by: str, owner: str | None, since: date | None, until: date | None, style: str
+    by: str, owner: str | None, since: date | None, until: date | None, style: str, usage: bool
 ) -> None:
     """Show what owners earned, by app, tool and day."""
     groupings = by.replace(",", " ").split()
@@ -83,7 +93,8 @@ def earnings(
     unused = set(GROUPINGS) - {*groupings, *(["app"] if "tool" in groupings else [])}
     if "app" in unused:
         unused.add("manager")
-    print_records(style, [name for name in columns_of(Earnings) if name not in unused], rows)
+    columns = _columns(Earnings, style, usage)
+    print_records(style, [name for name in columns if name not in unused], rows)
 
 
 @group.command()

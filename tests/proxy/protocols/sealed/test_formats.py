@@ -44,7 +44,7 @@ class Recording:
     async def send(self, _status, _headers, body, _more=False):
         self.body += body
 
-    async def write(self, piece, _more):
+    async def write(self, piece, _more, _trailers=()):
         self.body += piece
 
 

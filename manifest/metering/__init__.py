@@ -1,0 +1,1 @@
+"""Finds the counts of a metered price in an answer, for the manager and for a verifier alike."""

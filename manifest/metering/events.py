@@ -1,0 +1,107 @@
+"""Cuts an answer into events, and looks into each. However long one is, little of it is kept."""
+
+from enum import StrEnum
+
+from tollhouse.manifest.metering.places import BLANK, Note, Place, Scanner, find_in_whole
+from tollhouse.wire.sizes import KIB
+
+KEPT_BYTES = 16 * KIB  # of one line, and of one event
+
+_BOM = b"\xef\xbb\xbf"
+
+
+class Framing(StrEnum):
+    SSE = "sse"  # an event is a block with a `data` field
+    LINES = "lines"  # a line that is not blank
+    JSON = "json"  # likewise, but an object or array goes on until it closes
+
+    @classmethod
+    def of(cls, media_type: bytes) -> "Framing":
+        if media_type == b"text/event-stream":
+            return cls.SSE
+        is_json = media_type in (b"", b"application/json") or media_type.endswith(b"+json")
+        return cls.JSON if is_json else cls.LINES
+
+
+class Events:
+    def __init__(self, framing: Framing, root: Place, note: Note) -> None:
+        self.count = 0  # an event counts from its start
+        self._sse, self._spans = framing is Framing.SSE, framing is Framing.JSON
+        self._root = root
+        self._note = note
+        self._after_cr = False
+        self._partial = b""  # of a line
+        self._overflowed = False  # whether that line's start has been passed on
+        self._in_data = False  # whether that line is a `data` field
+        self._text: bytes | None = None  # of the event that has begun, until a scanner takes it
+        self._scanner: Scanner | None = None
+
+    def feed(self, data: bytes) -> None:
+        if self._sse and data and (self._after_cr or data.find(b"\r") >= 0):
+            rest = data.removeprefix(b"\n") if self._after_cr else data
+            self._after_cr = data.endswith(b"\r")
+            data = rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        lines = (self._partial + data).split(b"\n")
+        self._partial = lines.pop()
+        take = self._take_field if self._sse else self._take_line
+        for line in lines:
+            take(line, True)
+            self._overflowed = False
+        if len(self._partial) > KEPT_BYTES:
+            take(self._partial, False)
+            self._partial, self._overflowed = b"", True
+
+    def finish(self) -> None:
+        """At the answer's end, or where it was cut."""
+        if self._partial:
+            self.feed(b"\n")
+        self._end_event()
+
+    def _take_field(self, line: bytes, _ends: bool) -> None:
+        if self._overflowed:
+            if self._in_data:
+                self._add(line)
+        elif line:
+            name, colon, value = line.partition(b":")
+            self._in_data = bool(colon) and (name == b"data" or name == _BOM + b"data")
+            if self._in_data:
+                self._add(value if self._text is None else b"\n" + value)
+        else:
+            self._end_event()
+
+    def _take_line(self, line: bytes, ends: bool) -> None:
+        if self._text is None and not line.lstrip(BLANK):
+            return
+        self._add(line)
+        if ends:
+            if self._spans and not self._scanner:
+                self._read_text()
+            if self._spans and self._scanner and not self._scanner.ended:
+                self._scanner.feed(b"\n")
+            else:
+                self._end_event()
+
+    def _add(self, part: bytes) -> None:
+        if self._text is None:
+            self.count += 1
+            self._text = b""
+        if self._scanner:
+            self._scanner.feed(part)
+            return
+        self._text += part
+        if len(self._text) > KEPT_BYTES:
+            self._scan(self._text)
+
+    def _scan(self, text: bytes) -> None:
+        self._text, self._scanner = b"", Scanner(self._root, self._note)
+        self._scanner.feed(text)
+
+    def _read_text(self) -> None:
+        text, self._text = self._text, b""
+        if text and not find_in_whole(text, self._root, self._note):
+            self._scan(text)
+
+    def _end_event(self) -> None:
+        if self._root.inside:
+            self._read_text()
+        self._text = self._scanner = None

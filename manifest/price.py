@@ -1,0 +1,106 @@
+"""A tool's price: its rule, the text by which it is approved, and what it comes to."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from tollhouse.manifest.money import in_both_units
+from tollhouse.wire.price import metered_text, price_text
+
+# The units that the manager counts itself.
+REQUEST_BYTES, RESPONSE_BYTES, EVENTS = OWN_UNITS = "request_bytes", "response_bytes", "events"
+
+
+@dataclass(frozen=True, slots=True)
+class Meter:
+    unit: str
+    credits: int
+    per: int = 1
+    pointers: tuple[str, ...] = ()  # where the app reports the count; none for an own unit
+
+    def document(self) -> dict[str, Any]:
+        places = list(self.pointers)
+        source = {"from": places if len(places) > 1 else places[0]} if places else {}
+        return {"unit": self.unit, **source, "credits": self.credits, "per": self.per}
+
+    def __str__(self) -> str:
+        return f"{self.credits} per {self.per} {self.unit}"
+
+
+def _derived() -> Any:
+    return field(init=False, repr=False, compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Price:
+    credits: int  # for each call
+    free_for_wallet: bool = False
+    max: int | None = None  # set if, and only if, there is a meter in either list
+    meters: tuple[Meter, ...] = ()
+    at_least: tuple[Meter, ...] | None = None  # None: the author has not said
+    failed_if: str | None = None
+    most: int = _derived()  # that one call can cost
+    text: str = _derived()
+    depends_on_answer: bool = _derived()  # on more of it than its status
+
+    def __post_init__(self) -> None:
+        text = price_text(self.credits)
+        if self.max:
+            rule = msgspec.json.encode(self.document(), order="sorted")
+            text = metered_text(self.max, hashlib.sha256(rule).hexdigest()[:16])
+        object.__setattr__(self, "most", self.max or self.credits)
+        object.__setattr__(self, "text", text)
+        object.__setattr__(self, "depends_on_answer", bool(self.max or self.failed_if))
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def fee(self, usage: Mapping[str, int] | None) -> int:
+        """For a call that succeeded."""
+        if not (self.max and usage):
+            return self.credits
+        metered = max(_floored_sum(self.meters, usage), _floored_sum(self.at_least or (), usage))
+        return min(self.max, self.credits + metered)
+
+    def document(self) -> dict[str, Any]:
+        """In manifest form."""
+        optional = {
+            "free_for": ["wallet"] if self.free_for_wallet else None,
+            "max": self.max,
+            "meters": [meter.document() for meter in self.meters] or None,
+            "at_least": None if self.at_least is None else [m.document() for m in self.at_least],
+            "failed_if": self.failed_if,
+        }
+        stated = {key: value for key, value in optional.items() if value is not None}
+        return {"credits": self.credits, "payer": "caller", **stated}
+
+    @property
+    def limit(self) -> str:
+        """As people read it."""
+        return ("up to " if self.max else "") + in_both_units(self.most)
+
+    @property
+    def rates(self) -> str:
+        """As people read them. A flat price has none."""
+        if not self.max:
+            return ""
+        base = [f"{self.credits} a call"] if self.credits else []
+        sums = [
+            " + ".join([*base, *map(str, each)]) for each in (self.meters, self.at_least) if each
+        ]
+        return ", and at least ".join(sums)
+
+    def __str__(self) -> str:
+        return f"{self.limit}, at {self.rates}" if self.max else self.limit
+
+
+def _floored_sum(meters: tuple[Meter, ...], usage: Mapping[str, int]) -> int:
+    """Exact, and rounded down only once."""
+    numerator, denominator = 0, 1
+    for meter in meters:
+        numerator = numerator * meter.per + usage.get(meter.unit, 0) * meter.credits * denominator
+        denominator *= meter.per
+    return numerator // denominator
