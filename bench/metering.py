@@ -80,7 +80,7 @@ def generate(listener: socket.socket) -> None:
             try:
                 sock.sendall(token if left else chunk(event(REPORT)) + chunk(b""))
             except OSError:
-                left = 0  # noqa: PLW2901
+                left = 0
             if not left:
                 del streams[sock]
 

@@ -4,7 +4,8 @@ import re
 
 POINTER = 'a JSON Pointer of up to 8 steps and 256 characters, such as "/usage/prompt_tokens"'
 
-_POINTER = re.compile(r"(/([^/~]|~[01])*){1,8}")
+# No key may need an escape, since msgspec could not decode to it.
+_POINTER = re.compile(r'(/([^/~"\\\x00-\x1f]|~[01])*){1,8}')
 
 
 def is_pointer(text: object) -> bool:

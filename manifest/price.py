@@ -1,6 +1,7 @@
 """A tool's price: its rule, the text by which it is approved, and what it comes to."""
 
 import hashlib
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,9 @@ from tollhouse.wire.price import metered_text, price_text
 
 # The units that the manager counts itself.
 REQUEST_BYTES, RESPONSE_BYTES, EVENTS = OWN_UNITS = "request_bytes", "response_bytes", "events"
+
+# Each unit's rate over a common denominator, so that a sum is exact and is rounded down once.
+_Sum = tuple[tuple[tuple[str, int], ...], int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +49,8 @@ class Price:
     most: int = _derived()  # that one call can cost
     text: str = _derived()
     depends_on_answer: bool = _derived()  # on more of it than its status
+    units: tuple[str, ...] = _derived()
+    _sums: tuple[_Sum, _Sum] = _derived()
 
     def __post_init__(self) -> None:
         text = price_text(self.credits)
@@ -54,6 +60,9 @@ class Price:
         object.__setattr__(self, "most", self.max or self.credits)
         object.__setattr__(self, "text", text)
         object.__setattr__(self, "depends_on_answer", bool(self.max or self.failed_if))
+        at_least = self.at_least or ()
+        object.__setattr__(self, "units", tuple({m.unit: 0 for m in self.meters + at_least}))
+        object.__setattr__(self, "_sums", (_weighed(self.meters), _weighed(at_least)))
 
     def __hash__(self) -> int:
         return hash(self.text)
@@ -62,8 +71,14 @@ class Price:
         """For a call that succeeded."""
         if not (self.max and usage):
             return self.credits
-        metered = max(_floored_sum(self.meters, usage), _floored_sum(self.at_least or (), usage))
-        return min(self.max, self.credits + metered)
+        greatest = 0
+        for weights, denominator in self._sums:
+            total = 0
+            for unit, weight in weights:
+                total += usage.get(unit, 0) * weight
+            if (total := total // denominator) > greatest:
+                greatest = total
+        return min(self.max, self.credits + greatest)
 
     def document(self) -> dict[str, Any]:
         """In manifest form."""
@@ -97,10 +112,6 @@ class Price:
         return f"{self.limit}, at {self.rates}" if self.max else self.limit
 
 
-def _floored_sum(meters: tuple[Meter, ...], usage: Mapping[str, int]) -> int:
-    """Exact, and rounded down only once."""
-    numerator, denominator = 0, 1
-    for meter in meters:
-        numerator = numerator * meter.per + usage.get(meter.unit, 0) * meter.credits * denominator
-        denominator *= meter.per
-    return numerator // denominator
+def _weighed(meters: tuple[Meter, ...]) -> _Sum:
+    denominator = math.lcm(*(meter.per for meter in meters))
+    return tuple((m.unit, m.credits * denominator // m.per) for m in meters), denominator

@@ -118,11 +118,11 @@ def media_of(headers: Headers) -> tuple[bytes, bool]:
     """An answer's media type, in lower case, and whether its body is compressed."""
     media_type, encoded = b"", False
     for name, value in headers:
-        name = name.lower()
-        if name == b"content-type":
-            media_type = value.partition(b";")[0].strip().lower()
-        elif name == b"content-encoding" and is_encoded(value):
-            encoded = True
+        if len(name) in (12, 16):  # a quicker test than that of the name
+            if (name := name.lower()) == b"content-type":
+                media_type = value.partition(b";")[0].strip().lower()
+            elif name == b"content-encoding" and is_encoded(value):
+                encoded = True
     return media_type, encoded
 
 

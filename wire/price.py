@@ -24,7 +24,7 @@ def credits_in(text: str) -> int:
     return int(number) if number.isascii() and number.isdecimal() and len(number) <= 20 else 0
 
 
-def usage_text(usage: Mapping[str, int]) -> str:
+def usage_text(usage: Mapping[str, object]) -> str:
     return ", ".join([f"{unit}={count}" for unit, count in usage.items()])
 
 

@@ -1,12 +1,15 @@
 """Cuts an answer into events, and looks into each. However long one is, little of it is kept."""
 
 from enum import StrEnum
+from functools import lru_cache
 
-from tollhouse.manifest.metering.places import BLANK, Note, Place, Scanner, find_in_whole
+from tollhouse.manifest.metering.gauges import Gauges
+from tollhouse.manifest.metering.scanner import BLANK, Scanner
 from tollhouse.wire.sizes import KIB
 
 KEPT_BYTES = 16 * KIB  # of one line, and of one event
 
+_MOST_AT_ONCE = 64  # events that are read the quick way
 _BOM = b"\xef\xbb\xbf"
 
 
@@ -15,26 +18,43 @@ class Framing(StrEnum):
     LINES = "lines"  # a line that is not blank
     JSON = "json"  # likewise, but an object or array goes on until it closes
 
-    @classmethod
-    def of(cls, media_type: bytes) -> "Framing":
-        if media_type == b"text/event-stream":
-            return cls.SSE
-        is_json = media_type in (b"", b"application/json") or media_type.endswith(b"+json")
-        return cls.JSON if is_json else cls.LINES
+
+@lru_cache(maxsize=64)
+def framing_of(media_type: bytes) -> Framing:
+    if media_type == b"text/event-stream":
+        return Framing.SSE
+    is_json = media_type in (b"", b"application/json") or media_type.endswith(b"+json")
+    return Framing.JSON if is_json else Framing.LINES
 
 
 class Events:
-    def __init__(self, framing: Framing, root: Place, note: Note) -> None:
+    def __init__(self, framing: Framing, gauges: Gauges) -> None:
         self.count = 0  # an event counts from its start
         self._sse, self._spans = framing is Framing.SSE, framing is Framing.JSON
-        self._root = root
-        self._note = note
+        self._gauges = gauges
         self._after_cr = False
         self._partial = b""  # of a line
         self._overflowed = False  # whether that line's start has been passed on
         self._in_data = False  # whether that line is a `data` field
         self._text: bytes | None = None  # of the event that has begun, until a scanner takes it
         self._scanner: Scanner | None = None
+
+    def feed_if_plain(self, data: bytes) -> bool:
+        """The quick way, for a few whole events of one line each. Otherwise it counts none."""
+        if self._partial or self._overflowed or self._text is not None or len(data) > KEPT_BYTES:
+            return False
+        if self._sse:
+            texts = data[5:-2].split(b"\n\ndata:", _MOST_AT_ONCE)
+            whole = data[:5] == b"data:" and data[-2:] == b"\n\n" and data.find(b"\r") < 0
+            line_ends = 2 * len(texts)
+        else:
+            texts = data[:-1].split(b"\n", _MOST_AT_ONCE)
+            whole, line_ends = data[-1:] == b"\n", len(texts)
+        if whole and data.count(b"\n") == line_ends and all(map(self._gauges.read_if_plain, texts)):
+            self.count += len(texts)
+            self._after_cr = False
+            return True
+        return False
 
     def feed(self, data: bytes) -> None:
         if self._sse and data and (self._after_cr or data.find(b"\r") >= 0):
@@ -93,15 +113,15 @@ class Events:
             self._scan(self._text)
 
     def _scan(self, text: bytes) -> None:
-        self._text, self._scanner = b"", Scanner(self._root, self._note)
+        self._text, self._scanner = b"", self._gauges.scanner()
         self._scanner.feed(text)
 
     def _read_text(self) -> None:
         text, self._text = self._text, b""
-        if text and not find_in_whole(text, self._root, self._note):
+        if text and not self._gauges.read_if_plain(text):
             self._scan(text)
 
     def _end_event(self) -> None:
-        if self._root.inside:
+        if self._gauges.plan.units_at:
             self._read_text()
         self._text = self._scanner = None

@@ -5,7 +5,7 @@ import hashlib
 import msgspec
 
 from tollhouse.attestation.receipts import Receipt, response_hasher, sign_receipt
-from tollhouse.manifest.metering.events import Framing
+from tollhouse.manifest.metering.events import Framing, framing_of
 from tollhouse.proxy.call.relay import HELD_BYTES
 from tollhouse.proxy.call.request_hash import RequestHash, as_sent
 from tollhouse.proxy.core.errors import Refusal
@@ -65,7 +65,7 @@ class Receipting(ReplyFilter):
                 return
             self._hasher = response_hasher(status)
             if self._fee.usage is not None:
-                self._framing = Framing.of(media_of(headers)[0])
+                self._framing = framing_of(media_of(headers)[0])
             self._hasher.update(body)
             if not more and (receipt := self._sign()):
                 headers = [*headers, (b"X-Billing-Receipt", receipt)]

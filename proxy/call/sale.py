@@ -163,16 +163,12 @@ async def _dispatch(
         outcome.status = answer.status
         paid = is_chargeable(answer.status)
         headers = scrub_answer(answer.headers, paid)
-        if paid and metering:
-            await metering.relay(answer, headers, reply)
-        else:
-            if paid:
+        if paid:
+            headers.append((b"X-Billing-Call-Id", call_id))
+            if not metering:
                 fee.credits = price.credits
-                headers += (
-                    (b"X-Billing-Charged", price.text.encode()),
-                    (b"X-Billing-Call-Id", call_id),
-                )
-            await relay(answer, headers, reply)
+                headers.append((b"X-Billing-Charged", price.text.encode()))
+        await (metering.relay if paid and metering else relay)(answer, headers, reply)
         outcome.stop = Stop.NOBODY
     except (AppFault, Refusal, CallerGone, asyncio.CancelledError) as error:
         # An app that had already broken off ended the call, even if the caller then left.

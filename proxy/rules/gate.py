@@ -107,7 +107,7 @@ def choose(route: Route, request: Request, body: bytes) -> Route:
 
 
 def refuse_uncountable(price: Price, request: Request) -> None:
-    if any(meter.unit == REQUEST_BYTES for meter in (*price.meters, *(price.at_least or ()))):
+    if REQUEST_BYTES in price.units:
         _refuse_encoded(request)
 
 

@@ -48,6 +48,18 @@ def some_value(rng, depth=3):
     return rng.choice(rng.choice([SCALARS, SCALARS[:5]]))
 
 
+def some_document(rng):
+    """Most have something at one of the pointers."""
+    value = some_value(rng, rng.choice([0, 0, 3]))
+    for step in reversed(rng.choice(["", *POINTERS]).split("/")[1:]):
+        others = some_value(rng, 2)
+        if step.isdigit() and rng.random() < 0.8:
+            value = [*[others] * int(step), value]
+        else:
+            value = {rng.choice(KEYS): others} | {step.replace("~1", "/"): value}
+    return value
+
+
 def some_rule(rng):
     def rate():
         return {"credits": rng.randrange(900), "per": rng.choice([1, 3, 7, 1000])}
@@ -66,18 +78,20 @@ def some_rule(rng):
 
 def some_answer(rng, framing):
     """The body, and the documents in it."""
-    documents = [some_value(rng) for _ in range(rng.randint(1, 4))]
+    documents = [some_document(rng) for _ in range(rng.randint(1, 4))]
     newline = rng.choice(["\n", "\r\n", "\r"] if framing is Framing.SSE else ["\n", "\r\n"])
-    body = rng.choice(["", "\ufeff"])
+    body, tidy = rng.choice(["", "", "\ufeff"]), rng.random() < 0.4
+    newline = "\n" if tidy else newline
     for document in documents:
-        indent = None if framing is Framing.LINES else rng.choice([None, 1])
+        indent = None if tidy or framing is Framing.LINES else rng.choice([None, 1])
         lines = json.dumps(document, indent=indent, ensure_ascii=rng.random() < 0.5).split("\n")
         if framing is Framing.SSE:
             lines = [f"data:{rng.choice(['', ' '])}{line}" for line in lines]
             noise = rng.choice([': {"a": 99999}', "event: data", 'database: {"a": 99999}'])
-            lines.insert(rng.randint(0, len(lines)), noise)
+            if not tidy:
+                lines.insert(rng.randint(0, len(lines)), noise)
             lines.append("")
-        body += newline.join([*lines, *rng.choice([[""], ["", ""]])])
+        body += newline.join([*lines, *[""] * (1 if tidy else rng.randint(1, 2))])
     return rng.choice([body, body.rstrip()]).encode(), documents
 
 

@@ -196,7 +196,7 @@ def test_bytes_are_counted_both_ways_and_in_the_query(manager, size):
 def test_a_fee_of_nothing_makes_no_event(manager):
     manager.app.script = lambda seen: seen.answer(body=b"")
     answer = pay(manager, "bytes", b"")
-    assert (answer.charged, answer.headers["X-Billing-Call-Id"]) == ("0 credits", None)
+    assert answer.charged == "0 credits"
     assert charges(manager) == []
 
 

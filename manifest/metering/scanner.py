@@ -1,4 +1,4 @@
-"""Finds the values at some JSON Pointers. Each is given as its text, or the start of it."""
+"""Finds the values at some JSON Pointers, in a text of any length that comes in pieces."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -11,9 +11,8 @@ from tollhouse.manifest.pointers import steps
 TOKEN_BYTES = 2048  # of a key or a number. A pointer's key fits, however it is escaped.
 BLANK = b" \t\r\n\x1e\xef\xbb\xbf"  # with RFC 7464's separator, and the bytes of a BOM
 
-Note = Callable[[str, bytes], None]  # is told a pointer, and what was found there
+Note = Callable[[str, bytes], None]  # is told a pointer, and the start of the value there
 
-_CONTAINER = msgspec.json.Decoder(dict[str, msgspec.Raw] | list[msgspec.Raw] | None)
 _STRING_BODY = rb'[^"\\]*+(?:\\.[^"\\]*+)*+'
 _IN_STRING = re.compile(_STRING_BODY, re.DOTALL)
 _TO_BRACKET = re.compile(rb'[^]["{}]*+(?:"%b"[^]["{}]*+)*+' % _STRING_BODY, re.DOTALL)
@@ -35,23 +34,6 @@ def places_of(pointers: Iterable[str]) -> Place:
             place = place.inside.setdefault(step, Place())
         place.pointer = pointer
     return root
-
-
-def find_in_whole(text: bytes | msgspec.Raw, place: Place, note: Note) -> bool:
-    """The quick way. False unless the text is a well-formed object or array."""
-    try:
-        members = _CONTAINER.decode(text) or {}
-    except (ValueError, RecursionError):
-        return False
-    if isinstance(members, list):
-        members = {str(index): member for index, member in enumerate(members)}
-    for key, inner in place.inside.items():
-        if (value := members.get(key)) is not None:
-            if inner.pointer:
-                note(inner.pointer, bytes(value))
-            if inner.inside:
-                find_in_whole(value, inner, note)
-    return True
 
 
 @dataclass(slots=True)
@@ -84,8 +66,8 @@ class Scanner:
             self.ended = self.ended or data[:1] not in (b"", b"{", b"[")
         while at < len(data) and not self.ended:
             keeps = self._awaits_key if self._in_string else self._next is not None
-            found = self._pattern().match(data, at)
-            start, at = at, found.end() if found else at
+            passed = self._pattern().match(data, at)
+            start, at = at, passed.end() if passed else at
             if keeps and len(self._token) <= TOKEN_BYTES:
                 token = self._token + data[start:at]
                 token = token if self._in_string else token.lstrip(BLANK + b":")
