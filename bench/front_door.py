@@ -27,6 +27,9 @@ from tests.ledger.backlog import prefill
 from tests.support.manager import Manager, tool
 
 NEARLY_FULL = 700_000  # of 1,000,000, which leaves room for the fees of the runs
+# Three rounds would leave these ratios a tenth either way.
+HEADLINE = ("64 connections: priced", "64 connections: Caddy", "With our client's keys")
+HEADLINE_REPEATS = 15
 
 
 @dataclass(frozen=True)
@@ -155,11 +158,12 @@ def main() -> None:
         named = [case for case in every if any(text in case.name for text in arguments.only)]
         needed = {case.against for case in named}
         chosen = [case for case in every if case in named or case.name in needed]
-        rounds = [[case.run() for case in chosen] for _ in range(arguments.repeats)]
-    runs = {
-        case.name: median(each)
-        for case, each in zip(chosen, zip(*rounds, strict=True), strict=True)
-    }
+        every_run: dict[str, list[Run]] = {case.name: [] for case in chosen}
+        for round_number in range(max(arguments.repeats, HEADLINE_REPEATS)):
+            for case in chosen:
+                if round_number < arguments.repeats or case.name in HEADLINE:
+                    every_run[case.name].append(case.run())
+    runs = {name: median(each) for name, each in every_run.items()}
     rows = []
     for case in chosen:
         run, base = runs[case.name], runs.get(case.against or "")

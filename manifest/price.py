@@ -78,7 +78,8 @@ class Price:
                 total += usage.get(unit, 0) * weight
             if (total := total // denominator) > greatest:
                 greatest = total
-        return min(self.max, self.credits + greatest)
+        fee = self.credits + greatest
+        return fee if fee < self.max else self.max
 
     def document(self) -> dict[str, Any]:
         """In manifest form."""

@@ -115,15 +115,19 @@ def is_encoded(content_encoding: bytes) -> bool:
 
 
 def media_of(headers: Headers) -> tuple[bytes, bool]:
-    """An answer's media type, in lower case, and whether its body is compressed."""
-    media_type, encoded = b"", False
+    """An answer's Content-Type, and whether its body is compressed."""
+    content_type, encoded = b"", False
     for name, value in headers:
         if len(name) in (12, 16):  # a quicker test than that of the name
             if (name := name.lower()) == b"content-type":
-                media_type = value.partition(b";")[0].strip().lower()
+                content_type = value
             elif name == b"content-encoding" and is_encoded(value):
                 encoded = True
-    return media_type, encoded
+    return content_type, encoded
+
+
+def media_type_in(content_type: bytes) -> bytes:
+    return content_type.partition(b";")[0].strip().lower()
 
 
 def without_length(headers: Headers) -> list[tuple[bytes, bytes]]:

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from tollhouse.manifest.metering.gauges import Gauges
 from tollhouse.manifest.metering.scanner import BLANK, Scanner
+from tollhouse.wire.headers import media_type_in
 from tollhouse.wire.sizes import KIB
 
 KEPT_BYTES = 16 * KIB  # of one line, and of one event
@@ -20,7 +21,8 @@ class Framing(StrEnum):
 
 
 @lru_cache(maxsize=64)
-def framing_of(media_type: bytes) -> Framing:
+def framing_of(content_type: bytes) -> Framing:
+    media_type = media_type_in(content_type)
     if media_type == b"text/event-stream":
         return Framing.SSE
     is_json = media_type in (b"", b"application/json") or media_type.endswith(b"+json")

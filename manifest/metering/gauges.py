@@ -36,11 +36,12 @@ class _Plan:
 
 
 class Gauges:
-    failed = False
+    __slots__ = ("failed", "plan", "usage")
 
     def __init__(self, price: Price) -> None:
         self.plan = plan = _plan_for(price)
         self.usage = plan.zeros.copy()
+        self.failed = False
 
     def usage_text(self) -> bytes:
         return self.plan.text % (*self.usage.values(),)

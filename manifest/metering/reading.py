@@ -2,7 +2,7 @@
 
 from tollhouse.manifest.metering.events import Events, Framing
 from tollhouse.manifest.metering.gauges import Gauges
-from tollhouse.manifest.price import EVENTS, REQUEST_BYTES, RESPONSE_BYTES
+from tollhouse.manifest.price import EVENTS, REQUEST_BYTES, RESPONSE_BYTES, Price
 
 _JSON = Framing.JSON
 
@@ -15,9 +15,23 @@ def query_bytes(target: str) -> int:
 class Reading(Gauges):
     """Give it the answer by `feed` and then `finish`, or all at once by `read_whole`."""
 
-    framing = _JSON  # which may be set until the answer begins
-    finished = False
-    _events: Events | None = None
+    __slots__ = ("_events", "_fee", "_price", "finished", "framing")
+
+    def __init__(self, price: Price) -> None:
+        Gauges.__init__(self, price)
+        self.framing = _JSON  # which may be set until the answer begins
+        self.finished = False
+        self._price = price
+        self._events: Events | None = None
+        self._fee: int | None = None
+
+    def fee(self) -> int:
+        """What the price makes of the counts. Nothing more is read after this."""
+        if self._fee is None:
+            if not self.finished:
+                self.finish()
+            self._fee = 0 if self.failed else self._price.fee(self.usage)
+        return self._fee
 
     def add_request_bytes(self, count: int) -> None:
         if REQUEST_BYTES in self.usage and not self.finished:

@@ -14,7 +14,6 @@ from tollhouse.proxy.core.exchange import Answer, BodyStream, Reply, Request, ga
 from tollhouse.proxy.core.memory_budget import count_buffered
 from tollhouse.proxy.core.messages import Fee
 from tollhouse.proxy.core.shares.heavy_work import HeavyWork, json_weight
-from tollhouse.proxy.rules.charge import cost_of_answer
 from tollhouse.wire.headers import Headers, media_of, states_at_most, without_length
 from tollhouse.wire.price import price_text
 from tollhouse.wire.sizes import KIB
@@ -31,11 +30,12 @@ HeaderList = list[tuple[bytes, bytes]]
 class Metering:
     """For a price that depends on the answer."""
 
-    streamed = False
-    waited_seconds = 0.0  # for our turn to read, which is no fault of the caller's
+    __slots__ = ("_fee", "_heavy", "_price", "_request", "reading", "streamed", "waited_seconds")
 
     def __init__(self, price: Price, fee: Fee, request: Request, heavy: HeavyWork) -> None:
         self.reading = request.context.reading = reading = Reading(price)
+        self.streamed = False
+        self.waited_seconds = 0.0  # for our turn to read, which is no fault of the caller's
         self._price = price
         self._fee = fee
         self._request = request
@@ -58,11 +58,11 @@ class Metering:
     def relay(self, answer: Answer, headers: HeaderList, reply: Reply) -> Awaitable[None]:
         """Of a 2xx."""
         reading = self.reading
-        media_type, encoded = media_of(answer.headers)
+        content_type, encoded = media_of(answer.headers)
         if encoded:
             message = "the app compressed its answer, though we asked it not to: it has no price"
             raise Refusal(502, "answer_encoded", message)
-        reading.framing = framing_of(media_type)
+        reading.framing = framing_of(content_type)
         if not (answer.complete or states_at_most(headers, HELD_BYTES)):
             return self._relay_stream(answer, headers, reply)
         body = answer.take()
@@ -80,13 +80,12 @@ class Metering:
         if len(body) > _SLICE_BYTES or not self.reading.read_whole(body, only_if_plain=True):
             for at in range(0, len(body), _SLICE_BYTES):
                 await self._read(body[at : at + _SLICE_BYTES])
-            self.reading.finish()
         await self._send_whole(answer, headers, body, reply)
 
     def _send_whole(
         self, answer: Answer, headers: HeaderList, body: bytes, reply: Reply
     ) -> Awaitable[None]:
-        headers += self._statement(answer.status)
+        headers += self._statement()
         return reply.send(answer.status, headers, body, False, answer.reason)
 
     async def _relay_stream(self, answer: Answer, headers: Headers, reply: Reply) -> None:
@@ -103,16 +102,15 @@ class Metering:
             for at in range(0, len(arrived), _SLICE_BYTES):
                 await self._read(piece := arrived[at : at + _SLICE_BYTES])
                 await reply.write(piece, True)
-        reading.finish()
-        await reply.write(b"", False, self._statement(answer.status))
+        await reply.write(b"", False, self._statement())
 
     async def _read(self, piece: bytes) -> None:
         began, feed = perf_counter(), partial(self.reading.feed, piece)
         await self._heavy.run(self._request.owner, json_weight(piece, _COSTLY), feed)
         self.waited_seconds += perf_counter() - began
 
-    def _statement(self, status: int) -> Headers:
-        self._fee.credits = credits = cost_of_answer(self._price, status, self.reading)
+    def _statement(self) -> Headers:
+        self._fee.credits = credits = self.reading.fee()
         charged = b"X-Billing-Charged", price_text(credits).encode()
         if self._price.max:
             return charged, (b"X-Billing-Usage", self.reading.usage_text())

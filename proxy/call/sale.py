@@ -88,9 +88,9 @@ class Seller:
             await _dispatch(backend, price, metering, fee, request, header_lines, reply, outcome)
         finally:
             if metering:
-                metering.reading.finish()
                 outcome.reading = metering.reading
-                outcome.unread_seconds -= metering.waited_seconds
+                if outcome.unread_seconds:
+                    outcome.unread_seconds -= metering.waited_seconds
             outcome.copied = keyed is not None and keyed.copied
             charge = charge_for(price, outcome)
             fee.credits = charge.credits

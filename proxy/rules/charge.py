@@ -61,9 +61,7 @@ def cost_of_answer(price: Price | None, status: int, reading: Reading | None = N
     """What an answer says that it costs, before anyone knows how it will end."""
     if not (price and is_chargeable(status)):
         return 0
-    if reading is None:
-        return price.credits
-    return 0 if reading.failed else price.fee(reading.usage)
+    return reading.fee() if reading else price.credits
 
 
 def charge_for(price: Price, outcome: Outcome) -> Charge:

@@ -24,7 +24,7 @@ from tollhouse.proxy.core.exchange import (
 from tollhouse.proxy.core.memory_budget import MESSAGE_COPIES, count_buffered
 from tollhouse.proxy.core.shares.heavy_work import HeavyWork, json_weight
 from tollhouse.wire import mcp
-from tollhouse.wire.headers import JSON, NO_STORE, Headers, media_of
+from tollhouse.wire.headers import JSON, NO_STORE, Headers, media_of, media_type_in
 from tollhouse.wire.mcp import Message, Result, failure
 from tollhouse.wire.sizes import KIB, MIB
 from tollhouse.wire.strict_json import rewritten
@@ -129,7 +129,8 @@ def _encoded_result(status: int, headers: Headers, body: bytes) -> Result:
 
 def tool_result(status: int, headers: Headers, body: bytes) -> Result:
     """The status alone says whether the tool failed. Nothing of the app's reaches `_meta`."""
-    media_type, encoded = media_of(headers)
+    content_type, encoded = media_of(headers)
+    media_type = media_type_in(content_type)
     if not 200 <= status < 300:
         said = "" if encoded else body[:_ERROR_BYTES].decode(errors="replace").strip()
         text = f"the tool answered {status}" + (f": {said}" if said else "")
