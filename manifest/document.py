@@ -13,8 +13,10 @@ from tollhouse.manifest.rules import ACCESS_RULES, read_access, read_price, read
 from tollhouse.manifest.surfaces import METHODS, read_surfaces
 
 MAX_NAME = 256  # a tool's name goes into every fee
+MAX_VARIABLES = 64
 
 _EXTENSION = "x-privasys"
+_VARIABLE = re.compile("[A-Za-z_][A-Za-z0-9_]{0,127}")
 _NEVER_PRICED = (".well-known", "__privasys")
 # Parameters as other routers write them. Taken literally, these would match no real request.
 _FOREIGN_PARAMETER = re.compile(r"^:|[{}<>*]|^\[.*\]$")
@@ -27,19 +29,24 @@ class _Entry:
     tool: Tool
     pattern: Pattern | None
     rules: Fields
+    is_mcp_tool: bool
 
 
 def read_document(document: object, static_prefixes: Iterable[str] = ()) -> Manifest:
     top = Fields(document)
     ignored = top.misspelt(("tools", "configure", "config_api", "surfaces", _EXTENSION))
     options = top.child(_EXTENSION)
-    ignored += options.misspelt(("undeclared",))
+    ignored += options.misspelt(("undeclared", "mcp", "env"))
     ignored += _misplaced(top, "a tool's") + _misplaced(options, "a tool's")
     if options.text("undeclared") not in ("", "allow", "deny"):
         options.refuse("undeclared", '"allow" or "deny"')
 
+    mcp = _path(options, "mcp") if options.text("mcp") else None
+    if mcp and options.text("undeclared") == "allow":
+        raise ManifestError(options.about("undeclared", "cannot be allowed beside `mcp`"))
+
     listed = top.get("tools", list) or []
-    entries = [_read_tool(index, entry, ignored) for index, entry in enumerate(listed)]
+    entries = [_read_tool(index, entry, mcp, ignored) for index, entry in enumerate(listed)]
     configure = _read_configure(top, entries, ignored)
     entries = [_without_uncollectable_price(entry, configure, ignored) for entry in entries]
     tools = _share_routes(entries)
@@ -47,8 +54,10 @@ def read_document(document: object, static_prefixes: Iterable[str] = ()) -> Mani
     closed = [
         (endpoint_pattern(tool.endpoint), f"the tool {quoted(tool.name)}")
         for tool in tools
-        if tool.price or tool.access or tool.when
+        if tool.endpoint and (tool.price or tool.access or tool.when)
     ]
+    if mcp:
+        closed.append((endpoint_pattern(mcp), "the MCP server"))
     if configure:
         closed.append((endpoint_pattern(configure.path), "the configure route"))
     section = top.child("configure")
@@ -57,10 +66,19 @@ def read_document(document: object, static_prefixes: Iterable[str] = ()) -> Mani
         tools=tools,
         configure=configure,
         surfaces=read_surfaces(top.child("surfaces"), static_prefixes, closed),
-        deny_undeclared=options.text("undeclared") == "deny",
+        deny_undeclared=bool(mcp) or options.text("undeclared") == "deny",
         ignored=tuple(ignored),
         status_paths=tuple(status),
+        mcp=mcp,
+        env=_variables(options),
     )
+
+
+def _variables(options: Fields) -> tuple[str, ...]:
+    names = options.texts("env")
+    if len(names) > MAX_VARIABLES or not all(map(_VARIABLE.fullmatch, names)):
+        options.refuse("env", f'up to {MAX_VARIABLES} names, such as ["OPENAI_API_KEY"]')
+    return tuple(dict.fromkeys(names))
 
 
 def _misplaced(fields: Fields, whose: str) -> list[str]:
@@ -71,7 +89,7 @@ def _misplaced(fields: Fields, whose: str) -> list[str]:
     ]
 
 
-def _read_tool(index: int, entry: object, ignored: list[str]) -> _Entry:
+def _read_tool(index: int, entry: object, mcp: str | None, ignored: list[str]) -> _Entry:
     unnamed = Fields(entry, path=f"tools[{index}]")
     name = unnamed.text("name")
     if not (0 < len(name) <= MAX_NAME and name.isprintable() and name.strip()):
@@ -91,7 +109,10 @@ def _read_tool(index: int, entry: object, ignored: list[str]) -> _Entry:
 
     endpoint = fields.text("endpoint")
     pattern = _pattern(endpoint)
-    if access:
+    is_mcp_tool = bool(mcp) and not endpoint
+    if mcp and endpoint and pattern in (None, endpoint_pattern(mcp)):
+        fields.refuse("endpoint", "absent for a tool of the MCP server, or else another path")
+    if access and not is_mcp_tool:
         _path(fields, "endpoint")
     tool = Tool(
         name=name,
@@ -107,7 +128,7 @@ def _read_tool(index: int, entry: object, ignored: list[str]) -> _Entry:
     )
     if tool.when and tool.method in ("GET", "HEAD"):
         raise ManifestError(rules.about("when", f"needs a body, which {tool.method} has not"))
-    return _Entry(tool, pattern, rules)
+    return _Entry(tool, pattern, rules, is_mcp_tool)
 
 
 def _pattern(endpoint: str) -> Pattern | None:
@@ -165,7 +186,7 @@ def _without_uncollectable_price(
     entry: _Entry, configure: Configure | None, ignored: list[str]
 ) -> _Entry:
     tool, pattern = entry.tool, entry.pattern
-    if not tool.price:
+    if not tool.price or entry.is_mcp_tool:
         return entry
     if pattern is None:
         reason = 'its `endpoint` is not a path such as "/browse"'

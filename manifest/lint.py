@@ -35,7 +35,7 @@ def problems(manifest: Manifest) -> list[str]:
 def advice(manifest: Manifest) -> Iterator[str]:
     for tool in manifest.tools:
         name = f"tool {quoted(tool.name)}"
-        if not tool.endpoint:
+        if not (tool.endpoint or manifest.mcp):
             yield f'{name} cannot be called: its `endpoint` is not a path such as "/browse"'
         elif tool.shares_price:
             yield f"{name} is not free: a price covers its route for every method and tool"

@@ -103,6 +103,8 @@ class Manifest:
     deny_undeclared: bool = False
     ignored: tuple[str, ...] = ()  # what the author declared and we do not enforce, and why
     status_paths: tuple[str, ...] = ()  # declared beside `configure`, though they are no tools
+    mcp: str | None = None  # the path of the MCP server whose tools are those with no endpoint
+    env: tuple[str, ...] = ()  # the variables that a load may set
     _patterns: Patterns[Route] = field(init=False, repr=False, compare=False)
     _literal: dict[str, Route] = field(init=False, repr=False, compare=False)
 
@@ -112,8 +114,7 @@ class Manifest:
         choices: dict[Pattern, list[Tool]] = {}
         for tool in sorted(self.tools, key=lambda tool: tool.shares_price):
             if tool.endpoint:
-                route = Route(True, tool if tool.price else None, tool if tool.access else None)
-                sharing.setdefault(endpoint_pattern(tool.endpoint), []).append(route)
+                sharing.setdefault(endpoint_pattern(tool.endpoint), []).append(_route_of(tool))
                 if tool.when:
                     choices.setdefault(endpoint_pattern(tool.endpoint), []).append(tool)
         routes = {
@@ -139,6 +140,10 @@ class Manifest:
             raise BadPath("the path can be read as two routes with different prices")
         return _strictest(routes, bool(prices) or all(route.declared for route in routes))
 
+    def mcp_route(self, tool: Tool) -> Route | None:
+        """The rules of a tool of the app's own MCP server. None for any other tool."""
+        return _route_of(tool) if self.mcp and not tool.endpoint else None
+
     def _search(self, segments: tuple[str, ...]) -> Route:
         routes = self._patterns.reached_by(segments)
         if len(routes) > 1:
@@ -148,6 +153,10 @@ class Manifest:
 
 _OPEN = Route(True)
 _UNDECLARED = Route(False)
+
+
+def _route_of(tool: Tool) -> Route:
+    return Route(True, tool if tool.price else None, tool if tool.access else None)
 
 
 def _strictest(routes: Sequence[Route], declared: bool) -> Route:

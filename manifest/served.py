@@ -63,7 +63,11 @@ def serve_manifest(
             "optional": configure.optional,
         },
         "surfaces": manifest.surfaces.describe(),
-        "x-privasys": {"undeclared": "deny" if manifest.deny_undeclared else "allow"},
+        "x-privasys": {
+            "undeclared": "deny" if manifest.deny_undeclared else "allow",
+            **({"mcp": manifest.mcp} if manifest.mcp else {}),
+            **({"env": manifest.env} if manifest.env else {}),
+        },
         "sealed_billing": "strict",
         **(extra or {}),
     }
@@ -75,7 +79,7 @@ def _version_for(manifest: Manifest) -> int:
     needs_2 = (
         tool.when or (tool.price and tool.price.depends_on_answer) for tool in manifest.tools
     )
-    return 2 if any(needs_2) else 1
+    return 2 if manifest.mcp or any(needs_2) else 1
 
 
 def owners_hash(owners: Iterable[str]) -> str:
