@@ -1,7 +1,8 @@
 """A receipt with all that is needed to check it offline, years later.
 
-A bundle holds the leaf's key but not the leaf. Whoever has the CA's key can issue another leaf
-for that key, saying anything, so only the evidence and the key's own signature count here.
+Whoever has the CA's key can issue another leaf for the attested key, saying anything, so what ran
+is read only from the evidence and from what that key signed. A bundle holds certificates only where
+the policy needs the CA to say whose VM this was.
 """
 
 import os
@@ -10,14 +11,16 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import msgspec
+from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import load_der_public_key
 from msgspec import Struct
 
-from tollhouse.attestation import binding, checks, layouts
+from tollhouse.attestation import binding
+from tollhouse.attestation.certificates import UNREADABLE, parsed
 from tollhouse.attestation.collateral import issued_at
-from tollhouse.attestation.encoding import sha256
+from tollhouse.attestation.encoding import sha256, spki
 from tollhouse.attestation.files import read_text
 from tollhouse.attestation.receipts import (
     Receipt,
@@ -26,7 +29,8 @@ from tollhouse.attestation.receipts import (
     request_hasher,
     response_hasher,
 )
-from tollhouse.attestation.verify import Claims, Report, Trust, conclude, examine
+from tollhouse.attestation.report import Claims, Report
+from tollhouse.attestation.verify import Presented, Trust, conclude
 
 VERSION = 1
 MOST_BYTES = 128 * 1024 * 1024
@@ -59,13 +63,17 @@ class Exchange(Struct, frozen=True, forbid_unknown_fields=True):
     response_body: bytes
 
 
-class Bundle(Struct, frozen=True, forbid_unknown_fields=True):
+class Bundle(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     receipt: str
     session: Session
     evidence: bytes
     collateral: bytes | None
     manifest: bytes
     exchange: Exchange | None  # None: too large to keep, or withheld; the receipt has its hashes
+    # Each only if the caller's policy needed it.
+    chain: bytes | None = None  # PEM, the leaf first
+    boot_log: bytes | None = None
+    release: bytes | None = None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Only its owner may read the file, since it holds the request and the answer."""
@@ -112,12 +120,35 @@ def prove(bundle: Bundle, trust: Trust) -> Proven:
         raise ReceiptError("the bundle's context has the wrong length")
     if bundle.exchange is not None:
         _check_exchange(bundle.exchange, receipt)
-    found = examine(bundle.evidence, bundle.collateral, _time_of(bundle, receipt))
-    bound = checks.binding(found, bundle.session.report_data(), "the key that signed the receipt")
-    claims = Claims(receipt.profile, receipt.image_digest, receipt.manifest_hash)
-    return Proven(
-        receipt, conclude(found, claims, bundle.manifest, trust, [bound], bundle.session.mode)
+    session, chain = bundle.session, _chain(bundle)
+    presented = Presented(
+        chain,
+        None,
+        session.mode,
+        bundle.evidence,
+        session.report_data(),
+        bundle.collateral,
+        bundle.manifest,
+        bundle.boot_log,
+        bundle.release,
     )
+    claims = Claims(receipt.profile, receipt.image_digest, receipt.manifest_hash)
+    at = _time_of(bundle, chain, receipt)
+    return Proven(
+        receipt, conclude(presented, claims, "the key that signed the receipt", trust, at)
+    )
+
+
+def _chain(bundle: Bundle) -> list[x509.Certificate]:
+    if bundle.chain is None:
+        return []
+    try:
+        chain = [parsed(each) for each in x509.load_pem_x509_certificates(bundle.chain)]
+        if spki(chain[0].public_key()) == bundle.session.key:
+            return chain
+    except (*UNREADABLE, UnsupportedAlgorithm):
+        pass
+    raise ReceiptError("the bundle's certificate is not for the key that signed the receipt")
 
 
 def _checksum(fields: dict[str, Any]) -> str:
@@ -147,9 +178,9 @@ def _check_exchange(exchange: Exchange, receipt: Receipt) -> None:
         raise ReceiptError("the answer is not the one that the receipt is for")
 
 
-def _time_of(bundle: Bundle, receipt: Receipt) -> int:
-    """The call's time, or a little later if the collateral is: newer lists are no more lenient."""
-    if bundle.collateral is None:
-        return receipt.time
-    issued = int(issued_at(layouts.tee_of(bundle.evidence), bundle.collateral))
-    return max(receipt.time, min(issued, receipt.time + REPLAY_SECONDS))
+def _time_of(bundle: Bundle, chain: list[x509.Certificate], receipt: Receipt) -> int:
+    """The call's time, or a little later if the collateral or the leaf is: neither gains by it."""
+    issued = [leaf.not_valid_before_utc.timestamp() for leaf in chain[:1]]
+    if bundle.collateral is not None:
+        issued.append(issued_at(bundle.evidence, bundle.collateral))
+    return max(receipt.time, min(int(max(issued, default=0)), receipt.time + REPLAY_SECONDS))

@@ -8,10 +8,13 @@ import msgspec
 from cryptography import x509
 from OpenSSL import crypto
 
+from tollhouse.attestation import hcl
 from tollhouse.attestation.certificates import common_name
 from tollhouse.attestation.encoding import sha256
 from tollhouse.attestation.findings import Check, Findings, Step
-from tollhouse.attestation.policy import Policy, SnpPin, TdxPin
+from tollhouse.attestation.layouts import fingerprint
+from tollhouse.attestation.pins import Scope
+from tollhouse.attestation.policy import Policy
 
 # Version 1 put the quote in the leaf, where it bound no session.
 V1_QUOTE_OIDS = ("1.2.840.113741.1.5.5.1.6", "1.2.840.113741.1.13.1.0")
@@ -24,32 +27,58 @@ class Overrides(msgspec.Struct, frozen=True):
     volumes: tuple[str, ...]
 
 
-def chain(
+def leaf(presented: x509.Certificate, host: str | None, at: int) -> Check | None:
+    """The part of the first step that asks no CA. None if it finds no fault."""
+    now = datetime.fromtimestamp(at, UTC)
+    if any(each.oid.dotted_string in V1_QUOTE_OIDS for each in presented.extensions):
+        return Step.CHAIN.failed("the leaf carries an RA-TLS v1 quote, which can be relayed")
+    start, end = presented.not_valid_before_utc, presented.not_valid_after_utc
+    if not start <= now <= end:
+        return Step.CHAIN.failed(
+            f"the leaf is valid from {start:%Y-%m-%d %H:%M} to {end:%Y-%m-%d %H:%M} UTC, and it "
+            f"is {now:%Y-%m-%d %H:%M}"
+        )
+    if host is not None and host.lower() not in (names := host_names(presented)):
+        return Step.CHAIN.failed(f"expected a leaf for {host}, found one for {_listed(names)}")
+    return None
+
+
+def issuer(
     presented: Sequence[x509.Certificate],
     authorities: Sequence[x509.Certificate],
-    host: str | None,
     policy: Policy,
+    scope: Scope,
     at: int,
 ) -> Check:
-    leaf, now = presented[0], datetime.fromtimestamp(at, UTC)
-    if any(each.oid.dotted_string in V1_QUOTE_OIDS for each in leaf.extensions):
-        return Step.CHAIN.failed("the leaf carries an RA-TLS v1 quote, which can be relayed")
-    if not leaf.not_valid_before_utc <= now <= leaf.not_valid_after_utc:
-        return Step.CHAIN.failed(
-            f"the leaf is valid from {leaf.not_valid_before_utc:%Y-%m-%d %H:%M} to "
-            f"{leaf.not_valid_after_utc:%Y-%m-%d %H:%M} UTC, and it is {now:%Y-%m-%d %H:%M}"
-        )
-    if host is not None and host.lower() not in (names := _names(leaf)):
-        return Step.CHAIN.failed(f"expected a leaf for {host}, found one for {_listed(names)}")
-    if not authorities:
-        if policy.tdx or policy.snp:
-            return Step.CHAIN.not_pinned("no CA given; the pinned measurements vouch for the leaf")
+    """Holds the leaf to the caller's CA, to the policy's, or to neither if the pins will do."""
+    check = _issued_under(authorities, presented, at) if authorities else None
+    if policy.ca is not None and not (check and check.outcome == "failed"):
+        wanted = [each.lower() for each in policy.ca]
+        if anchors := [each for each in presented[1:] if fingerprint(each) in wanted]:
+            return _issued_under(anchors, presented, at)
+        found = _listed([fingerprint(each) for each in presented[1:]])
+        return Step.CHAIN.failed(f"expected the CA {_listed(wanted)}, found {found}")
+    if check:
+        return check
+    if scope is Scope.NOTHING:
         return Step.CHAIN.failed(
             "nothing to trust: give the manager's CA (--ca) or pin its measurements (--policy)"
         )
+    if scope is Scope.FIRMWARE:
+        return Step.CHAIN.failed(
+            "the pinned measurements are not known to cover more than the firmware, so anyone's "
+            "VM of this shape may have them: pin the manager's CA too, with --ca or the policy's "
+            "`ca`, which --save-policy writes"
+        )
+    return Step.CHAIN.not_pinned("no CA given; the pinned measurements vouch for the leaf")
+
+
+def _issued_under(
+    authorities: Sequence[x509.Certificate], presented: Sequence[x509.Certificate], at: int
+) -> Check:
     store = crypto.X509Store()
     store.set_flags(crypto.X509StoreFlags.PARTIAL_CHAIN)  # an intermediate will do as an anchor
-    store.set_time(now)
+    store.set_time(datetime.fromtimestamp(at, UTC))
     for authority in authorities:
         store.add_cert(crypto.X509.from_cryptography(authority))
     sent = [crypto.X509.from_cryptography(each) for each in presented]
@@ -57,7 +86,7 @@ def chain(
         path = crypto.X509StoreContext(store, sent[0], sent[1:]).get_verified_chain()
     except crypto.X509StoreContextError as error:
         expected = _listed([common_name(each) for each in authorities])
-        found = leaf.issuer.rfc4514_string()
+        found = presented[0].issuer.rfc4514_string()
         return Step.CHAIN.failed(f"expected a leaf from {expected}, found {found}: {error}")
     return Step.CHAIN.passed(f"issued by {common_name(path[-1].to_cryptography())}")
 
@@ -79,7 +108,7 @@ def revocation(found: Findings, policy: Policy) -> Check:
 def tcb(found: Findings, policy: Policy) -> Check:
     if found.tcb:
         return found.tcb
-    if found.tee == "tdx":
+    if found.tcb_status:
         status = " ".join((str(found.tcb_status), *found.advisories))
         if found.tcb_status not in policy.tdx_statuses:
             return Step.TCB.failed(f"expected {_listed(policy.tdx_statuses)}, found {status}")
@@ -91,26 +120,11 @@ def tcb(found: Findings, policy: Policy) -> Check:
     return (Step.TCB.passed if policy.snp_minimum_tcb else Step.TCB.not_pinned)(versions)
 
 
-def measurements(found: Findings, policy: Policy, *, required: bool) -> Check:
-    if not found.measurements:
-        return Step.MEASUREMENTS.not_checked("the evidence could not be read")
-    pins: Sequence[TdxPin | SnpPin] = policy.tdx if found.tee == "tdx" else policy.snp
-    if pins:
-        differences = min((_differences(pin, found) for pin in pins), key=len)
-        if differences:
-            return Step.MEASUREMENTS.failed("; ".join(differences))
-        return Step.MEASUREMENTS.passed("as pinned")
-    if policy.tdx or policy.snp or required:
-        return Step.MEASUREMENTS.failed(
-            f"the policy pins no {found.tee} measurement, so it accepts none; "
-            "`tollhouse attest URL --save-policy FILE` writes down what it sees"
-        )
-    return Step.MEASUREMENTS.not_pinned("any are accepted")
-
-
 def binding(found: Findings, expected: bytes, meaning: str) -> Check:
     if found.report_data is None:
         return Step.BINDING.not_checked("the evidence could not be read")
+    if found.tee in hcl.HARDWARE:
+        expected = hcl.nonce_for(expected)
     if not hmac.compare_digest(found.report_data, expected):
         return Step.BINDING.failed(
             f"the evidence was made for another key or session: expected report_data "
@@ -160,18 +174,10 @@ def overrides(found: Overrides | None, policy: Policy) -> Check:
     return Step.OVERRIDES.passed("as pinned" if found.command or found.volumes else "none")
 
 
-def _differences(pin: TdxPin | SnpPin, found: Findings) -> list[str]:
-    return [
-        f"{name}: expected {value}, found {found.measurements[name]}"
-        for name, value in msgspec.structs.asdict(pin).items()
-        if value is not None and str(value).lower() != found.measurements[name]
-    ]
-
-
-def _names(leaf: x509.Certificate) -> list[str]:
+def host_names(certificate: x509.Certificate) -> list[str]:
     return [
         str(name.value).lower()
-        for extension in leaf.extensions
+        for extension in certificate.extensions
         if isinstance(extension.value, x509.SubjectAlternativeName)
         for name in extension.value
     ]

@@ -3,14 +3,11 @@
 It needs no trusted path, since the verifier checks every signature and date in it.
 """
 
-import http.client
+import re
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
-from email.message import Message
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import unquote, urlencode
@@ -19,13 +16,15 @@ import msgspec
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from tollhouse.attestation import certificates, layouts
+from tollhouse.attestation import certificates, hcl, layouts
 from tollhouse.attestation.certificates import UNREADABLE, parsed
-from tollhouse.attestation.errors import CollateralError
-from tollhouse.attestation.files import MOST_BYTES, read_bytes
+from tollhouse.attestation.errors import CollateralError, ProviderError, TollhouseError
+from tollhouse.attestation.fetching import NotFound, get_collateral
+from tollhouse.attestation.files import read_bytes
 
 CACHE_SECONDS = 3600
-FETCH_SECONDS = 5
+# Intel's and AMD's own tools are configured with these paths, which we add ourselves.
+_API_PATH = re.compile(r"(/(sgx|tdx)/certification/v4|/v[cl]ek/v1)?/*\Z")
 
 T = TypeVar("T")
 
@@ -46,7 +45,7 @@ class TdxCollateral(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class SnpCollateral(msgspec.Struct, frozen=True):
-    certificates: str  # PEM: the VCEK, ASK and ARK, less any that come with the report
+    certificates: str  # PEM: the signing key's chain, less any part that comes with the report
     crls: tuple[str, ...] = ()  # DER, in hex
 
     def read(self) -> tuple[list[x509.Certificate], list[x509.CertificateRevocationList]]:
@@ -72,9 +71,9 @@ def decode(document: bytes | str, kind: type[T]) -> T:
         raise CollateralError(f"the collateral cannot be read: {error}") from error
 
 
-def issued_at(tee: str, document: bytes) -> float:
+def issued_at(evidence: bytes, document: bytes) -> float:
     """The first moment at which all of this collateral had been issued."""
-    if tee == "tdx":
+    if layouts.tee_of(hcl.hardware_part(evidence)) == "tdx":
         tdx = decode(document, TdxCollateral)
         dates = [decode(text, _Statement).issued for text in (tdx.tcb_info, tdx.qe_identity)]
     else:
@@ -90,12 +89,13 @@ class CollateralSource:
         urls = [str(place) for place in places if is_url(place)]
         if urls and len(places) > 1:
             raise CollateralError("collateral comes from files or from one service, not both")
-        self._url = urls[0].rstrip("/") if urls else None
+        self._url = _API_PATH.sub("", urls[0]) if urls else None
         self._files = [Path(place) for place in places]
         self._cache: dict[str, tuple[float, bytes]] = {}
 
     def for_evidence(self, evidence: bytes) -> bytes:
         """Blocks. Returns the JSON document that the verifier takes."""
+        evidence = hcl.hardware_part(evidence)
         tdx = layouts.tee_of(evidence) == "tdx"
         if self._url is None:
             return _tdx_from_files(self._files, evidence) if tdx else _snp_from_files(self._files)
@@ -110,6 +110,16 @@ class CollateralSource:
             else:
                 self._cache[service.key] = (time.monotonic() + CACHE_SECONDS, document)
         return document
+
+
+def relayed(source: CollateralSource | None, evidence: bytes) -> bytes:
+    """What a manager passes on to its callers."""
+    if source is None:
+        raise ProviderError("`attestation.collateral` names no files and no service")
+    try:
+        return source.for_evidence(evidence)
+    except TollhouseError as error:
+        raise ProviderError(str(error)) from error
 
 
 def is_url(place: str | Path) -> bool:
@@ -145,12 +155,12 @@ def _snp_from_files(files: Sequence[Path]) -> bytes:
         found = _vendor_items(data)
         if not found:
             try:
-                relayed = decode(data.decode("utf-8-sig"), SnpCollateral).read()
+                saved = decode(data.decode("utf-8-sig"), SnpCollateral).read()
             except (CollateralError, UnicodeDecodeError) as error:
                 raise CollateralError(
                     f"{path}: not a certificate, a CRL or SEV-SNP collateral in JSON"
                 ) from error
-            found = [*relayed[0], *relayed[1]]
+            found = [*saved[0], *saved[1]]
         items += found
     return msgspec.json.encode(_snp_collateral(items))
 
@@ -174,25 +184,6 @@ def _snp_collateral(items: Sequence[_Item]) -> SnpCollateral:
     )
 
 
-class _NotFound(CollateralError):
-    pass
-
-
-def _get(url: str) -> tuple[bytes, Message]:
-    try:
-        with urllib.request.urlopen(url, timeout=FETCH_SECONDS) as answer:
-            body: bytes = answer.read(MOST_BYTES + 1)
-    except urllib.error.HTTPError as error:
-        error.close()
-        kind = _NotFound if error.code == 404 else CollateralError
-        raise kind(f"{url} answered {error.code}") from error
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise CollateralError(f"{url}: {getattr(error, 'reason', error)}") from error
-    if len(body) > MOST_BYTES:
-        raise CollateralError(f"{url} answered with more than {MOST_BYTES} bytes")
-    return body, answer.headers
-
-
 class _IntelService:
     """Version 4 of the API of Intel's PCS, which a PCCS also speaks."""
 
@@ -205,7 +196,9 @@ class _IntelService:
         self.key = f"{self._fmspc} {self._ca}"
 
     def fetch(self) -> TdxCollateral:
-        crl, headers = _get(f"{self._url}/sgx/certification/v4/pckcrl?ca={self._ca}&encoding=der")
+        crl, headers = get_collateral(
+            f"{self._url}/sgx/certification/v4/pckcrl?ca={self._ca}&encoding=der"
+        )
         return TdxCollateral(
             unquote(headers.get("SGX-PCK-CRL-Issuer-Chain", "")),
             self._root_crl(),
@@ -215,7 +208,7 @@ class _IntelService:
         )
 
     def _statement(self, path: str, member: str, chain_header: str) -> tuple[str, str, str]:
-        body, headers = _get(f"{self._url}/tdx/certification/v4/{path}")
+        body, headers = get_collateral(f"{self._url}/tdx/certification/v4/{path}")
         # The signature covers the member's exact bytes, so it is not parsed and written again.
         members = decode(body, dict[str, msgspec.Raw])
         if member not in members or "signature" not in members:
@@ -228,13 +221,17 @@ class _IntelService:
 
     def _root_crl(self) -> str:
         try:
-            return _get(f"{self._url}/sgx/certification/v4/rootcacrl")[0].decode("latin-1")
-        except _NotFound:
+            return get_collateral(f"{self._url}/sgx/certification/v4/rootcacrl")[0].decode(
+                "latin-1"
+            )
+        except NotFound:
             # Only a PCCS has that path. The address in a root is followed only if it is Intel's.
             if layouts.fingerprint(self._root) not in layouts.INTEL_ROOTS:
                 raise
         points = self._root.extensions.get_extension_for_class(x509.CRLDistributionPoints).value
-        return _get(next(name.value for point in points for name in point.full_name or ()))[0].hex()
+        return get_collateral(
+            next(name.value for point in points for name in point.full_name or ())
+        )[0].hex()
 
 
 class _AmdService:
@@ -254,13 +251,16 @@ class _AmdService:
         product = next((p for p in layouts.AMD_ROOTS.values() if p in issuers), report.product)
         tcb = report.tcb(product)
         query = urlencode({key: tcb[name] for name, key in self._PARAMETERS if name in tcb})
-        self._url = f"{url}/vcek/v1/{product}"
-        self.key = f"{report.chip_id(product).hex()}?{query}"
+        self._url = f"{url}/{report.signer.lower()}/v1/{product}"
+        # AMD gives a VLEK only to its cloud, whose hosts put it beside each report.
+        vcek = [] if report.signer == "VLEK" else [f"{report.chip_id(product).hex()}?{query}"]
+        self._paths = (*vcek, "cert_chain", "crl")
+        self.key = f"{self._url}/{self._paths[0]}"
 
     def fetch(self) -> SnpCollateral:
         items: list[_Item] = []
-        for path in (self.key, "cert_chain", "crl"):
-            if not (found := _vendor_items(_get(f"{self._url}/{path}")[0])):
+        for path in self._paths:
+            if not (found := _vendor_items(get_collateral(f"{self._url}/{path}")[0])):
                 raise CollateralError(f"{self._url}/{path} gave no certificate or CRL")
             items += found
         return _snp_collateral(items)

@@ -21,6 +21,8 @@ class Step(Enum):
     PRICE_LIST = 10, "price list hash"
     OVERRIDES = 11, "command and volumes"
     MACHINE = 12, "machine"
+    BOOT = 13, "boot"
+    RELEASE = 14, "signed release"
 
     def passed(self, detail: str) -> "Check":
         return Check(*self.value, "passed", detail)
@@ -44,6 +46,9 @@ class Check:
     outcome: Outcome
     detail: str
 
+    def __str__(self) -> str:
+        return f"check {self.number} ({self.name}) {self.outcome}: {self.detail}"
+
 
 @dataclass(frozen=True, slots=True)
 class Findings:
@@ -56,7 +61,7 @@ class Findings:
     tcb: Check | None = None  # None: the signed facts below are for the policy to judge
     simulated: bool = False
     measurements: Mapping[str, str] = field(default_factory=dict)
-    report_data: bytes | None = None
+    report_data: bytes | None = None  # on Azure, the nonce of the TPM's quote
     machine: str | None = None
     tcb_status: str | None = None  # TDX: Intel's verdict
     advisories: tuple[str, ...] = ()

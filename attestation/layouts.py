@@ -27,8 +27,10 @@ SNP_SIGNED_BYTES = 0x2A0
 
 _TDX_SIGNED_BYTES = 632  # in version 4; version 5 moves the body by 6
 _FMSPC_FIELD = bytes.fromhex("060a2a864886f84d010d01040406")  # OID .4, then 6 octets
+_VCEK_GUID = uuid.UUID("63da758d-e664-4564-adc5-f4b93be8accd").bytes
 _SNP_CERTIFICATES = {
-    uuid.UUID("63da758d-e664-4564-adc5-f4b93be8accd").bytes,  # VCEK
+    _VCEK_GUID,
+    uuid.UUID("a8074bc2-a25a-483e-aae6-39c045a0b8a1").bytes,  # VLEK
     uuid.UUID("4ab7b379-bbac-4fe4-a02f-05aef327c782").bytes,  # ASK
     uuid.UUID("c0b406a4-a803-4952-9743-3fb6014cd0ae").bytes,  # ARK
 }
@@ -83,6 +85,12 @@ def fmspc(pck: x509.Certificate) -> str:
     return rest[:6].hex().upper()
 
 
+def vcek_table(der: bytes) -> bytes:
+    """The certificate table in which a host would give this VCEK, if there is one."""
+    size = _TABLE_ENTRY.size
+    return der and _TABLE_ENTRY.pack(_VCEK_GUID, 2 * size, len(der)) + bytes(size) + der
+
+
 @dataclass(frozen=True, slots=True)
 class SnpReport:
     raw: bytes  # the report, then the host's certificate table if it gave one
@@ -96,8 +104,9 @@ class SnpReport:
         return self._number(0x30, 4)
 
     @property
-    def signed_by_vcek(self) -> bool:
-        return self.raw[0x48] >> 2 & 7 == 0
+    def signer(self) -> str:
+        """A VCEK is one chip's key, and a VLEK one cloud's."""
+        return {0: "VCEK", 1: "VLEK"}.get(self.raw[0x48] >> 2 & 7, "none")
 
     @property
     def report_data(self) -> bytes:

@@ -1,4 +1,7 @@
-"""Examines an SEV-SNP report: ARK signs ASK, ASK signs the chip's VCEK, VCEK signs the report."""
+"""Examines an SEV-SNP report: ARK signs ASK, ASK signs the chip's VCEK, VCEK signs the report.
+
+A cloud may have a VLEK for all its chips instead. Its issuer, the ASVK, then stands for the ASK.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,6 +23,7 @@ from tollhouse.attestation.layouts import SnpReport
 
 AMD_ARC = "1.3.6.1.4.1.3704.1"
 CHIP_ID = f"{AMD_ARC}.4"
+CLOUD_ID = f"{AMD_ARC}.5"
 TCB_OIDS = {
     "bootloader": f"{AMD_ARC}.3.1",
     "tee": f"{AMD_ARC}.3.2",
@@ -37,7 +41,7 @@ class _Chain:
     product: str
     ark: x509.Certificate
     ask: x509.Certificate
-    vcek: x509.Certificate
+    signer: x509.Certificate
 
 
 def examine(evidence: bytes, collateral: bytes | None, at: int) -> Findings:
@@ -58,7 +62,7 @@ def examine(evidence: bytes, collateral: bytes | None, at: int) -> Findings:
         tcb: Check | None = Step.TCB.not_checked(why)
     else:
         product = chain.product
-        signature = Step.SIGNATURE.passed(f"to AMD's {product} root")
+        signature = Step.SIGNATURE.passed(f"to AMD's {product} root{_whose(report, chain)}")
         revocation = _revocation(chain, crls, now)
         tcb = _tcb_mismatch(report, chain)
     return Findings(
@@ -74,39 +78,38 @@ def examine(evidence: bytes, collateral: bytes | None, at: int) -> Findings:
             "vmpl": str(report.vmpl),
         },
         report_data=report.report_data,
-        machine=report.chip_id(product).hex(),
+        # Nothing certifies a chip under a VLEK.
+        machine=report.chip_id(product).hex() if report.signer == "VCEK" else None,
         tcb_versions=report.tcb(product),
     )
 
 
 def _signing_chain(report: SnpReport, found: Sequence[x509.Certificate], now: datetime) -> _Chain:
-    if not report.signed_by_vcek:
-        raise CollateralError(
-            "the report is signed by a VLEK or not at all; only VCEKs are trusted"
-        )
+    if (signer := report.signer) == "none":
+        raise CollateralError("the report is signed by neither a VCEK nor a VLEK")
     if len(found) > MOST_CERTIFICATES:
         raise CollateralError(f"the collateral has more than {MOST_CERTIFICATES} certificates")
     chains = list(_chains(list(dict.fromkeys(found))))
     if not chains:
         raise CollateralError(
-            "no VCEK, ASK and ARK lead to one of AMD's roots; supply them with --collateral"
+            f"no {signer} and its issuer lead to one of AMD's roots; supply them with --collateral"
         )
     chains = [chain for chain in chains if _signed(report, chain)]
     if not chains:
-        raise CollateralError("the report was altered, or this chip's VCEK did not sign it")
+        raise CollateralError(f"the report was altered, or no {signer} for this chip signed it")
     for chain in chains:
-        links = (chain.ark, chain.ask, chain.vcek)
+        links = (chain.ark, chain.ask, chain.signer)
         if all(c.not_valid_before_utc <= now <= c.not_valid_after_utc for c in links):
             return chain
-    raise CollateralError(f"the VCEK's chain is not valid on {now:%Y-%m-%d}")
+    raise CollateralError(f"the {signer}'s chain is not valid on {now:%Y-%m-%d}")
 
 
 def _chains(found: Sequence[x509.Certificate]) -> Iterator[_Chain]:
     for ark in found:
         if product := layouts.AMD_ROOTS.get(layouts.fingerprint(ark)):
             for ask in _issued_by(ark, found):
-                for vcek in _issued_by(ask, found):
-                    yield _Chain(product, ark, ask, vcek)
+                for signer in _issued_by(ask, found):
+                    yield _Chain(product, ark, ask, signer)
 
 
 def _issued_by(
@@ -122,9 +125,13 @@ def _issued_by(
 
 
 def _signed(report: SnpReport, chain: _Chain) -> bool:
-    key = chain.vcek.public_key()
-    chip = raw_extensions(chain.vcek).get(CHIP_ID)
-    if not isinstance(key, ec.EllipticCurvePublicKey) or chip != report.chip_id(chain.product):
+    key = chain.signer.public_key()
+    certified = raw_extensions(chain.signer)
+    if report.signer == "VLEK":
+        fits = CLOUD_ID in certified
+    else:
+        fits = certified.get(CHIP_ID) == report.chip_id(chain.product)
+    if not fits or not isinstance(key, ec.EllipticCurvePublicKey):
         return False
     signature = encode_dss_signature(*report.signature)
     try:
@@ -132,6 +139,13 @@ def _signed(report: SnpReport, chain: _Chain) -> bool:
     except InvalidSignature:
         return False
     return True
+
+
+def _whose(report: SnpReport, chain: _Chain) -> str:
+    if report.signer != "VLEK":
+        return ""
+    cloud = raw_extensions(chain.signer)[CLOUD_ID][2:]  # a short IA5String
+    return f", by the VLEK of {cloud.decode(errors='replace')}"
 
 
 def _revocation(
@@ -155,14 +169,18 @@ def _revocation(
         return Step.REVOCATION.failed(f"AMD has revoked {common_name(chain.ask)}")
     if not any(c.next_update_utc and c.last_update_utc <= now <= c.next_update_utc for c in signed):
         return Step.REVOCATION.failed(f"the CRL is not current on {now:%Y-%m-%d}")
-    return Step.REVOCATION.passed("AMD's CRL is current and does not list the ASK")
+    return Step.REVOCATION.passed(
+        f"AMD's CRL is current and does not list {common_name(chain.ask)}"
+    )
 
 
 def _tcb_mismatch(report: SnpReport, chain: _Chain) -> Check | None:
-    certified = raw_extensions(chain.vcek)
+    certified = raw_extensions(chain.signer)
     for name, version in report.tcb(chain.product).items():
         if certified.get(TCB_OIDS[name]) != asn1.encode_der(version):
-            return Step.TCB.failed(f"the report claims {name} {version}, which its VCEK does not")
+            return Step.TCB.failed(
+                f"the report claims {name} {version}, which its {report.signer} does not"
+            )
     return None
 
 

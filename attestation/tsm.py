@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tollhouse.attestation import layouts
-from tollhouse.attestation.collateral import CollateralSource
+from tollhouse.attestation.collateral import CollateralSource, relayed
 from tollhouse.attestation.errors import ProviderError, TollhouseError
 
 TEES = {"tdx_guest": "tdx", "sev_guest": "sev-snp"}
@@ -18,6 +18,10 @@ ATTEMPTS = 3
 PAUSE_SECONDS = 1.0
 
 _PASSING = (errno.EBUSY, errno.EINTR, errno.EAGAIN)
+
+
+class NoReports(ProviderError):
+    """There is no TEE, or a paravisor hides it."""
 
 
 class _TryAgain(Exception):
@@ -43,9 +47,8 @@ class TsmProvider:
                 driver = (entry / "provider").read_text().strip()
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.ENXIO):
-                raise ProviderError(
-                    f"no TDX or SEV-SNP hardware: the kernel offers no reports in {folder}. "
-                    'For development, set tee = "simulated"'
+                raise NoReports(
+                    f"no TDX or SEV-SNP hardware: the kernel offers no reports in {folder}"
                 ) from error
             raise ProviderError(
                 f"cannot make a report in {folder}: {error.strerror}; it takes root, and a "
@@ -76,12 +79,7 @@ class TsmProvider:
 
     def collateral(self) -> bytes:
         """For the latest evidence, since new firmware changes which collateral fits."""
-        if self._source is None:
-            raise ProviderError("`attestation.collateral` names no files and no service")
-        try:
-            return self._source.for_evidence(self._latest or self.quote(bytes(64)))
-        except TollhouseError as error:
-            raise ProviderError(str(error)) from error
+        return relayed(self._source, self._latest or self.quote(bytes(64)))
 
     def _report(self, report_data: bytes) -> bytes:
         with self._entry() as entry:

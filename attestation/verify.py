@@ -1,6 +1,7 @@
 """The checklist. Verification returns what was proved, or raises. It does no I/O.
 
- 1. The leaf chains to a trusted CA, is current, and names the host.
+ 1. The leaf is current, names the host, and chains to a trusted CA. The CA is optional only if
+    the pinned measurements cover the VM's image.
  2. The evidence is signed by a key that leads to a pinned Intel or AMD root.
  3. No certificate in that chain is revoked.
  4. The platform's firmware is at an accepted level.
@@ -12,26 +13,29 @@
 10. The price list is the one whose hash was attested.
 11. The load set no command or volumes that the policy did not pin.
 12. The machine is a pinned one.
+13. If the policy pins a boot: the event log replays to the evidence, and has that boot alone.
+14. If it pins a publisher: their statement, which supplies the pins, is current.
 
 Steps 8 to 11 judge claims. On a live connection they come from the leaf, which the holder of the
 attested key presented in this very handshake. Offline they come from a receipt that key signed.
 """
 
-import dataclasses
-import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import msgspec
 from cryptography import x509
 
-from tollhouse.attestation import checks, layouts, leaf, snp, tdx
+from tollhouse.attestation import checks, leaf, pins
+from tollhouse.attestation.boot import check_boot
 from tollhouse.attestation.certificates import raw_extensions
 from tollhouse.attestation.checks import Overrides
-from tollhouse.attestation.errors import EvidenceError, TollhouseError
-from tollhouse.attestation.findings import Check, Findings, Step, unreadable
+from tollhouse.attestation.examine import examine
+from tollhouse.attestation.findings import Check, Findings, Step
+from tollhouse.attestation.layouts import fingerprint
 from tollhouse.attestation.policy import Policy
+from tollhouse.attestation.release import app_policies, check_release, vm_policies
+from tollhouse.attestation.report import Claims, Report, VerificationError
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,183 +43,97 @@ class Trust:
     policy: Policy = field(default_factory=Policy)
     authorities: tuple[x509.Certificate, ...] = ()
     allow_simulated: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class Claims:
-    """What the holder of the attested key says is running."""
-
-    profile: str | None = None
-    image_digest: str | None = None  # None: the platform itself
-    manifest_hash: bytes | None = None
-    image_ref: str | None = None
-    app_id: str | None = None
-
-    @property
-    def of_workload(self) -> bool:
-        return self.image_digest is not None or self.manifest_hash is not None
+    newest_release: int = 0  # the highest serial of the policy's publisher that was ever seen
 
 
 @dataclass(frozen=True, slots=True)
 class Presented:
-    """All that the other end of a connection showed, and what we expect of it."""
+    """All that the other end of a connection showed, or a bundle holds, and what we expect."""
 
-    chain: Sequence[x509.Certificate]  # the leaf first
-    host: str
+    chain: Sequence[x509.Certificate]  # the leaf first; a bundle may have none
+    host: str | None  # None: a bundle
     mode: str
     evidence: bytes
     expected_report_data: bytes  # computed on our side, by a recipe of binding.py
     collateral: bytes | None
     manifest: bytes | None  # the body of GET /__privasys/manifest
+    boot_log: bytes | None = None
+    release: bytes | None = None
 
 
-@dataclass(frozen=True)
-class Report:
-    """The result of each check, and what was seen."""
+@dataclass(frozen=True, slots=True)
+class _Vm:
+    """The results for one accepted VM."""
 
-    checks: tuple[Check, ...]
-    findings: Findings
-    claims: Claims = field(default_factory=Claims)
-    overrides: Overrides | None = None
-    mode: str | None = None
-
-    @property
-    def failures(self) -> list[Check]:
-        return [check for check in self.checks if check.outcome == "failed"]
-
-    @property
-    def tee(self) -> str:
-        return self.findings.tee
-
-    @property
-    def simulated(self) -> bool:
-        return self.findings.simulated
-
-    @property
-    def measurements(self) -> Mapping[str, str]:
-        return self.findings.measurements
-
-    @property
-    def machine(self) -> str | None:
-        return self.findings.machine
-
-    @property
-    def tcb_status(self) -> str | None:
-        return self.findings.tcb_status
-
-    @property
-    def profile(self) -> str | None:
-        return self.claims.profile
-
-    @property
-    def image_digest(self) -> str | None:
-        return self.claims.image_digest
-
-    @property
-    def image_ref(self) -> str | None:
-        return self.claims.image_ref
-
-    @property
-    def app_id(self) -> str | None:
-        return self.claims.app_id
-
-    @property
-    def manifest_hash(self) -> bytes | None:
-        return self.claims.manifest_hash
-
-    def document(self) -> dict[str, Any]:
-        """The same, fit for JSON. What was not seen is left out."""
-        found = self.findings
-        fields = {
-            "verified": not self.failures,
-            "tee": found.tee,
-            "simulated": found.simulated,
-            "mode": self.mode,
-            "measurements": dict(found.measurements),
-            "report_data": found.report_data and found.report_data.hex(),
-            "machine": found.machine,
-            "tcb_status": found.tcb_status,
-            "advisories": list(found.advisories) or None,
-            "tcb_versions": dict(found.tcb_versions) or None,
-            **dataclasses.asdict(self.claims),
-            "manifest_hash": self.manifest_hash and self.manifest_hash.hex(),
-            **(msgspec.to_builtins(self.overrides) or {}),
-            "checks": [dataclasses.asdict(check) for check in self.checks],
-        }
-        return {name: value for name, value in fields.items() if value is not None}
-
-    def as_policy(self, base: Policy) -> Policy:
-        """`base`, changed to pin what was seen. The caller decides whether that deserves trust."""
-        seen: dict[str, Any] = msgspec.to_builtins(base) | {"tdx": [], "snp": []}
-        if self.tee == "tdx":
-            pinned = {name for pin in base.tdx for name in msgspec.to_builtins(pin)}
-            names = {"mrtd", "rtmr1", "rtmr2", *pinned}
-            seen["tdx"] = [{name: self.measurements[name] for name in names}]
-        else:
-            seen["snp"] = [{**self.measurements, "vmpl": int(self.measurements["vmpl"])}]
-            seen["snp_minimum_tcb"] = dict(self.findings.tcb_versions)
-        seen["image_digests"] = self.image_digest and [self.image_digest]
-        seen["price_lists"] = self.manifest_hash and [self.manifest_hash.hex()]
-        return msgspec.convert(seen | (msgspec.to_builtins(self.overrides) or {}), Policy)
-
-
-class VerificationError(TollhouseError):
-    """A check failed. `attestation` holds every result and what was seen, none of it proved."""
-
-    def __init__(self, report: Report) -> None:
-        super().__init__(
-            "; ".join(f"check {c.number} ({c.name}) failed: {c.detail}" for c in report.failures)
-        )
-        self.attestation = report
-        self.checks = report.checks
+    checks: list[Check]
+    matched: pins.Match
+    rests_on_ca: bool
 
 
 def verify(presented: Presented, trust: Trust, at: int) -> Report:
-    claims = leaf_claims(presented.chain[0])
-    # The platform answers under any name that is no app's.
-    host = presented.host if claims.of_workload else None
-    chain = checks.chain(presented.chain, trust.authorities, host, trust.policy, at)
-    found = examine(presented.evidence, presented.collateral, at)
     bound = "this key only" if presented.mode == "deterministic" else "this key and TLS session"
-    binding = checks.binding(found, presented.expected_report_data, f"{presented.mode}: {bound}")
-    return conclude(found, claims, presented.manifest, trust, [chain, binding], presented.mode)
+    claims = leaf_claims(presented.chain[0])
+    return conclude(presented, claims, f"{presented.mode}: {bound}", trust, at)
 
 
 def verify_evidence(
-    evidence: bytes, collateral: bytes | None, trust: Trust, at: int, *, pins_required: bool
+    evidence: bytes,
+    collateral: bytes | None,
+    trust: Trust,
+    at: int,
+    *,
+    pins_required: bool,
+    boot_log: bytes | None = None,
 ) -> Report:
     """The vendor's part alone. Saved evidence belongs to no session, so it proves none."""
-    found = examine(evidence, collateral, at)
-    return _accepted(
-        Report(tuple(_evidence_checks(found, trust, pins_required=pins_required)), found)
-    )
+    found, policy = examine(evidence, collateral, at), trust.policy
+    results = _vendor_checks(found, trust)
+    results.append(pins.match(found, policy, required=pins_required).check)
+    if policy.boot or boot_log is not None:
+        results.append(check_boot(found.measurements, boot_log, policy.boot))
+    return _accepted(Report(_in_order(results), found))
 
 
-def conclude(
-    found: Findings,
-    claims: Claims,
-    manifest: bytes | None,
-    trust: Trust,
-    made: Sequence[Check],
-    mode: str,
-) -> Report:
-    """Adds to the checks already `made` all those that a connection and a receipt share."""
-    policy = trust.policy
-    overrides = _overrides(manifest)
+def conclude(presented: Presented, claims: Claims, bound_to: str, trust: Trust, at: int) -> Report:
+    """The checklist that a connection and a receipt share."""
+    own = trust.policy
+    found = examine(presented.evidence, presented.collateral, at)
+    overrides = _overrides(presented.manifest)
     results = [
-        *made,
-        *_evidence_checks(found, trust, pins_required=not found.simulated),
-        checks.profile(claims.profile, found, policy),
-        checks.pinned(Step.IMAGE, claims.image_digest, policy.image_digests),
+        *_vendor_checks(found, trust),
+        checks.binding(found, presented.expected_report_data, bound_to),
+        checks.profile(claims.profile, found, own),
     ]
-    if claims.of_workload:
-        results.append(checks.price_list(manifest, claims.manifest_hash, policy))
-        results.append(checks.overrides(overrides, policy))
-    else:
-        results.append(checks.pinned(Step.PRICE_LIST, None, policy.price_lists))
-        results.append(Step.OVERRIDES.passed("none: this is the platform, not an app"))
-    results.sort(key=lambda check: check.number)
-    return _accepted(Report(tuple(results), found, claims, overrides, mode))
+    vms, apps, release = [own], [own], None
+    if own.publisher:
+        signed, release = check_release(presented.release, own.publisher, trust.newest_release, at)
+        results.append(signed)
+        if release:
+            vms, apps = vm_policies(release, own), app_policies(release, own)
+    vm = min(
+        (_vm_checks(presented, claims, found, replace(trust, policy=each), at) for each in vms),
+        key=lambda each: _faults(each.checks),
+    )
+    pinned = vm.checks + min(
+        (_app_checks(presented.manifest, claims, overrides, each) for each in apps), key=_faults
+    )
+    if own.publisher and not release:
+        pinned = [Check(c.number, c.name, "not checked", "it needs the release") for c in pinned]
+    issuer = fingerprint(presented.chain[1]) if len(presented.chain) > 1 else None
+    report = Report(
+        _in_order(results + pinned),
+        found,
+        claims,
+        overrides,
+        presented.mode,
+        issuer,
+        vm.rests_on_ca,
+        release,
+    )
+    if found.simulated:
+        return replace(_accepted(report), proved="nothing, since the evidence is simulated")
+    trusted = pins.still_trusted(found, vm.matched, own)
+    return replace(_accepted(report), proved=vm.matched.scope.value, trusted=trusted)
 
 
 def leaf_claims(certificate: x509.Certificate) -> Claims:
@@ -231,26 +149,56 @@ def leaf_claims(certificate: x509.Certificate) -> Claims:
     )
 
 
-# All the connections of one batch bring the same evidence within the same second or two.
-@functools.lru_cache(maxsize=16)
-def examine(evidence: bytes, collateral: bytes | None, at: int) -> Findings:
-    tee = "unknown"
-    try:
-        tee = layouts.tee_of(evidence)
-        return (tdx.examine if tee == "tdx" else snp.examine)(evidence, collateral, at)
-    except EvidenceError as error:
-        return unreadable(tee, str(error))
-
-
-def _evidence_checks(found: Findings, trust: Trust, *, pins_required: bool) -> list[Check]:
+def _vendor_checks(found: Findings, trust: Trust) -> list[Check]:
     return [
         checks.signature(found, trust.allow_simulated),
         checks.revocation(found, trust.policy),
         checks.tcb(found, trust.policy),
         found.debug,
-        checks.measurements(found, trust.policy, required=pins_required),
         checks.pinned(Step.MACHINE, found.machine, trust.policy.machines),
     ]
+
+
+def _vm_checks(presented: Presented, claims: Claims, found: Findings, trust: Trust, at: int) -> _Vm:
+    policy, chain = trust.policy, presented.chain
+    matched = pins.match(found, policy, required=not found.simulated)
+    results = [matched.check]
+    # A direct boot's measurement leaves a log nothing to add.
+    if policy.boot and matched.scope is not pins.Scope.LAUNCH:
+        results.append(check_boot(found.measurements, presented.boot_log, policy.boot))
+    rests_on_ca = policy.ca is not None or matched.scope is pins.Scope.FIRMWARE
+    if presented.host is not None or (rests_on_ca and chain):
+        # The platform answers under any name that is no app's.
+        fault = checks.leaf(chain[0], presented.host if claims.of_workload else None, at)
+        results.append(fault or checks.issuer(chain, trust.authorities, policy, matched.scope, at))
+    elif rests_on_ca:
+        results.append(
+            Step.CHAIN.failed("the policy needs a CA, and the bundle has no certificate")
+        )
+    return _Vm(results, matched, rests_on_ca)
+
+
+def _app_checks(
+    manifest: bytes | None, claims: Claims, overrides: Overrides | None, policy: Policy
+) -> list[Check]:
+    image = checks.pinned(Step.IMAGE, claims.image_digest, policy.image_digests)
+    if claims.of_workload:
+        prices = checks.price_list(manifest, claims.manifest_hash, policy)
+        return [image, prices, checks.overrides(overrides, policy)]
+    no_app = "none: this is the platform, not an app"
+    return [
+        Step.IMAGE.passed(no_app) if policy.image_digests == () else image,
+        checks.pinned(Step.PRICE_LIST, None, policy.price_lists),
+        Step.OVERRIDES.passed(no_app),
+    ]
+
+
+def _faults(results: Sequence[Check]) -> int:
+    return sum(check.outcome == "failed" for check in results)
+
+
+def _in_order(results: Sequence[Check]) -> tuple[Check, ...]:
+    return tuple(sorted(results, key=lambda check: check.number))
 
 
 def _overrides(manifest: bytes | None) -> Overrides | None:

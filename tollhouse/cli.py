@@ -16,6 +16,7 @@ COMMANDS = (
     "manifest",
     "mcp",
     "receipt",
+    "release",
     "serve",
     "tools",
     "wasm",

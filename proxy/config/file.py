@@ -43,7 +43,7 @@ class Config(Section, frozen=True):
     auth: Auth
     listen: Text = "127.0.0.1:8443"
     state_dir: Text = "state"
-    tee: Annotated[str, Meta(pattern=r"^(auto|tdx|sev-snp|simulated)\Z")] = "auto"
+    tee: Annotated[str, Meta(pattern=r"^(auto|tdx|sev-snp|azure|simulated)\Z")] = "auto"
     workers: Annotated[int, Meta(ge=1, le=256)] = field(default_factory=default_workers)
     attestation: Attestation = Attestation()
     tls: Tls = Tls()
@@ -90,9 +90,12 @@ def _checked(document: dict[str, Any], folder: Path) -> Config:
     if tls.ca_cert and tls.ca_key:
         tls = replace(tls, ca_cert=str(folder / tls.ca_cert), ca_key=str(folder / tls.ca_key))
     collateral = tuple(p if "://" in p else str(folder / p) for p in config.attestation.collateral)
+    boot_log = config.attestation.boot_log and str(folder / config.attestation.boot_log)
+    if config.attestation.simulated_vtpm and config.tee != "simulated":
+        raise ConfigError('`attestation.simulated_vtpm` needs tee = "simulated"')
     config = replace(
         config,
-        attestation=replace(config.attestation, collateral=collateral),
+        attestation=replace(config.attestation, collateral=collateral, boot_log=boot_log),
         limits=_for_each_worker(config, stated=document.get("limits", {})),
         tls=tls,
         state_dir=str(folder / config.state_dir),

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from tollhouse.attestation.providers import METADATA_URL, REPORT_FOLDER, TPM
 from tollhouse.wire.sizes import KIB, MIB
 
 Seconds = Annotated[float, Meta(gt=0, le=30 * 86400)]
@@ -26,7 +27,11 @@ class Tls(Section, frozen=True):
 
 class Attestation(Section, frozen=True):
     collateral: tuple[Text, ...] = ()  # files, or the URL of one service
-    report_dir: Text = "/sys/kernel/config/tsm/report"
+    report_dir: Text = REPORT_FOLDER
+    tpm: Text = TPM  # as tpm2-tools' --tcti takes it
+    metadata_url: Annotated[str, Meta(pattern=r"^https?://[!-~]+\Z")] = METADATA_URL
+    boot_log: Text | None = None  # by default, where the kernel has it for this kind of evidence
+    simulated_vtpm: bool = False
     simulated_quote_seconds: Annotated[float, Meta(ge=0, le=60)] = 0
 
 

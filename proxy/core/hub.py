@@ -93,6 +93,11 @@ class HubControl(Protocol):
     async def configured(self, name: str, instance: str) -> None:
         """That start of that app has accepted its owner's configuration."""
 
+    async def boot_log(self) -> bytes: ...
+
+    async def release(self) -> bytes:
+        """The publisher's signed statement."""
+
 
 @dataclass(frozen=True, slots=True)
 class Services:

@@ -1,7 +1,8 @@
-"""POST /__privasys/attest and GET /__privasys/collateral."""
+"""POST /__privasys/attest and the documents against which callers check its evidence."""
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 
 import msgspec
 
@@ -9,12 +10,15 @@ from tollhouse.attestation import binding
 from tollhouse.attestation.encoding import b64u, from_b64u
 from tollhouse.proxy.core.errors import Refusal, method_not_allowed
 from tollhouse.proxy.core.exchange import Peer, Reply, Request, send_json
-from tollhouse.proxy.core.hub import QuoteSource
+from tollhouse.proxy.core.hub import QuoteSource, Services
 from tollhouse.proxy.core.messages import Quoted
 from tollhouse.wire.headers import JSON, NO_STORE, Headers
 
 BODY_BYTES = 64 * 1024
 MODES = ("challenge", "deterministic", "batched")
+
+_BINARY = (b"Content-Type", b"application/octet-stream")
+_JWS = (b"Content-Type", b"application/jose")
 
 
 class AttestRefusal(Refusal):
@@ -57,7 +61,7 @@ class _Ask(msgspec.Struct):
     context: str | None = None
 
 
-async def attest(request: Request, reply: Reply, quotes: QuoteSource) -> None:
+async def attest(request: Request, reply: Reply, hub: Services) -> None:
     peer = request.peer
     paced = False
     try:
@@ -66,7 +70,7 @@ async def attest(request: Request, reply: Reply, quotes: QuoteSource) -> None:
         mode, context = _read_ask(await request.read(BODY_BYTES), peer.leaf.spki_hash)
         if paced := mode == "challenge" or peer.attestation != "none":
             await _pacer.wait()
-        quoted = await _evidence(mode, context, peer, quotes)
+        quoted = await _evidence(mode, context, peer, hub.quotes)
     except Refusal as refusal:
         if refusal.status == 503 and not paced:
             await _pacer.wait()
@@ -89,10 +93,24 @@ async def attest(request: Request, reply: Reply, quotes: QuoteSource) -> None:
     await send_json(reply, document)
 
 
-async def collateral(request: Request, reply: Reply, quotes: QuoteSource) -> None:
+async def collateral(request: Request, reply: Reply, hub: Services) -> None:
+    await _send_document(request, reply, JSON, hub.quotes.collateral)
+
+
+async def boot_log(request: Request, reply: Reply, hub: Services) -> None:
+    await _send_document(request, reply, _BINARY, hub.control.boot_log)
+
+
+async def release(request: Request, reply: Reply, hub: Services) -> None:
+    await _send_document(request, reply, _JWS, hub.control.release)
+
+
+async def _send_document(
+    request: Request, reply: Reply, kind: tuple[bytes, bytes], read: Callable[[], Awaitable[bytes]]
+) -> None:
     if request.method != "GET":
         raise method_not_allowed("GET")
-    await reply.send(200, [JSON, NO_STORE], await quotes.collateral())
+    await reply.send(200, [kind, NO_STORE], await read())
 
 
 def _read_ask(body: bytes, spki_hash: bytes) -> tuple[str, bytes]:

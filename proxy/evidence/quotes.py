@@ -1,7 +1,7 @@
 """Shares the VM's evidence, about one quote a second on hardware, among all connections.
 
-One thread quotes. A key's deterministic quote goes first, since it is made once a day. After
-that, batches and single challenges take turns, and within each kind clients take turns.
+One thread quotes. A key's deterministic quote and the self-check's go first, since they are rare.
+After that, batches and single challenges take turns, and within each kind clients take turns.
 """
 
 import asyncio
@@ -66,6 +66,7 @@ class Quotes:
         self._provider = provider
         self._thread = ThreadPoolExecutor(1, "quotes")
         self._keys: deque[_Waiter] = deque()
+        self._own: deque[_Waiter] = deque(maxlen=1)
         self._batched = FairQueue[_Waiter]("quotes")
         self._challenges = FairQueue[_Waiter]("quotes")
         self._deterministic: dict[bytes, tuple[float, asyncio.Future[Quoted | Refusal]]] = {}
@@ -74,6 +75,9 @@ class Quotes:
         self._quote_seconds = 0.001 if provider.simulated else 1.0  # a running estimate
         self._batching = False  # whether batches are taking every other turn
         self._pump: asyncio.Task[None] | None = None
+        # Why the latest try failed. These are for the operator; callers are not told.
+        self.quote_fault = ""
+        self.collateral_fault = ""
 
     async def challenge(self, report_data: bytes, client: str) -> Quoted:
         turn_seconds = self._quote_seconds * (2 if self._batching else 1)
@@ -102,6 +106,12 @@ class Quotes:
                 del self._deterministic[next(iter(self._deterministic))]
         return await _outcome(asyncio.shield(result))
 
+    async def own(self, report_data: bytes) -> Quoted:
+        """For the self-check, which a flood of callers must not fail."""
+        waiter = self._waiter(report_data)
+        self._own.append(waiter)
+        return await _outcome(waiter.result)
+
     async def collateral(self) -> bytes:
         task = self._collateral
         if task is None or (task.done() and time.monotonic() > self._collateral_until):
@@ -118,8 +128,10 @@ class Quotes:
             document = await asyncio.to_thread(self._provider.collateral)
         except ProviderError as error:
             log("collateral_failed", reason=str(error))
+            self.collateral_fault = str(error)
             self._collateral_until = time.monotonic() + 5
             return Refusal(503, "no_collateral", "no collateral available", retry_after(5))
+        self.collateral_fault = ""
         self._collateral_until = time.monotonic() + COLLATERAL_SECONDS
         return document
 
@@ -129,7 +141,10 @@ class Quotes:
         return _Waiter(value, asyncio.get_running_loop().create_future())
 
     async def _serve(self) -> None:
-        while self._keys or self._batched or self._challenges:
+        while self._own or self._keys or self._batched or self._challenges:
+            if self._own:
+                own = self._own.pop()
+                own.settle(await self._quote(own.value))
             if self._keys:
                 key = self._keys.popleft()
                 minute = binding.quote_time(time.time())
@@ -160,7 +175,9 @@ class Quotes:
                 log("quote_failed", reason=str(error))
             else:
                 log_bug(error)
+            self.quote_fault = str(error)
             return Refusal(503, "no_quote", "no quote available", retry_after(5))
+        self.quote_fault = ""
         self._quote_seconds = (self._quote_seconds + seconds) / 2
         return Quoted(self._provider.tee, quote, minute or binding.quote_time(time.time()))
 

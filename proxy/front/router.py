@@ -25,7 +25,12 @@ from tollhouse.wire.headers import JSON, NO_STORE
 from tollhouse.wire.mcp import PATH as MCP
 
 _OF_A_CALL = {RESERVED + "receipts": serve_receipt, RESERVED + "charges": serve_charge}
-_EVIDENCE = {RESERVED + "attest": attest.attest, RESERVED + "collateral": attest.collateral}
+_EVIDENCE = {
+    RESERVED + "attest": attest.attest,
+    RESERVED + "collateral": attest.collateral,
+    RESERVED + "boot-log": attest.boot_log,
+    RESERVED + "release": attest.release,
+}
 
 
 _route_key = lru_cache(maxsize=256)(route_key)
@@ -62,7 +67,7 @@ class Front:
                 record.route = request.path
                 if origin and allowed:
                     reply = cors.CorsReply(reply, origin)
-                await serve(request, reply, self._services.quotes)
+                await serve(request, reply, self._services)
                 return
 
             site = self._site_of(request)

@@ -20,6 +20,7 @@ from tollhouse.proxy.core.metrics import Readings, expose
 from tollhouse.proxy.core.web import json_response, read_body, read_json
 from tollhouse.proxy.core.worker import Workers
 from tollhouse.proxy.evidence.identity import Identity
+from tollhouse.proxy.evidence.self_check import SelfCheck
 from tollhouse.proxy.fees import ring
 from tollhouse.proxy.fees.store import FeeStore
 from tollhouse.proxy.launcher.launcher import Launcher
@@ -43,12 +44,18 @@ class _Servers(msgspec.Struct):
 
 class PlatformRoutes:
     def __init__(
-        self, identity: Identity, launcher: Launcher, store: FeeStore, workers: Workers
+        self,
+        identity: Identity,
+        launcher: Launcher,
+        store: FeeStore,
+        workers: Workers,
+        self_check: SelfCheck,
     ) -> None:
         self._identity = identity
         self._launcher = launcher
         self._store = store
         self._workers = workers
+        self._self_check = self_check
         self._changing = asyncio.Lock()
 
     def routes(self) -> list[web.RouteDef]:
@@ -62,6 +69,9 @@ class PlatformRoutes:
         ]
 
     async def _ready(self, request: web.Request, claims: Claims) -> web.Response:
+        if fault := await self._self_check.fault():
+            reason = f"nobody could verify this manager: {fault}"
+            return json_response({"status": "not_ready", "reason": reason}, 503)
         statuses = {entry["status"] for entry in self._launcher.status()}
         if not self._store.writable or not statuses <= {"running", "healthy"}:
             return json_response({"status": "not_ready"}, 503)

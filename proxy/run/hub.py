@@ -9,15 +9,20 @@ from pathlib import Path
 
 from aiohttp import web
 
-from tollhouse.attestation.providers import Provider
+from tollhouse.attestation.errors import EvidenceError
+from tollhouse.attestation.providers import Provider, read_boot_log
 from tollhouse.proxy.auth.signing_keys import KeySource
 from tollhouse.proxy.auth.tokens import Tokens
 from tollhouse.proxy.backends.http.pool import HttpTarget
 from tollhouse.proxy.config.file import Config
+from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.hub import Services
+from tollhouse.proxy.core.logs import log
 from tollhouse.proxy.core.tasks import Tasks, cancel, finish
 from tollhouse.proxy.evidence.identity import Identity
 from tollhouse.proxy.evidence.quotes import Quotes
+from tollhouse.proxy.evidence.releases import Releases
+from tollhouse.proxy.evidence.self_check import SelfCheck
 from tollhouse.proxy.fees.key_store import StoredKeys
 from tollhouse.proxy.fees.prepayment import Prepayment
 from tollhouse.proxy.fees.store import FeeStore
@@ -27,6 +32,7 @@ from tollhouse.proxy.management.balances import BalanceRoutes
 from tollhouse.proxy.management.billing import BillingRoutes
 from tollhouse.proxy.management.containers import ContainerRoutes
 from tollhouse.proxy.management.platform import PlatformRoutes
+from tollhouse.proxy.management.releases import ReleaseRoutes
 from tollhouse.proxy.protocols.rate_limiter import TokenBuckets
 from tollhouse.proxy.protocols.sealed.table import SessionTable
 from tollhouse.proxy.run.worker_group import WorkerGroup
@@ -41,6 +47,11 @@ class Hub:
         self.workers = WorkerGroup(config, identity)
         self.launcher = Launcher(config, self.workers)
         self._quotes = Quotes(provider)
+        self._boot_log = _boot_log(provider, config.attestation.boot_log)
+        self._releases = Releases(Path(config.state_dir))
+        # The plain simulator makes its own quotes and collateral, so they cannot fail it.
+        self_made = provider.simulated and not config.attestation.simulated_vtpm
+        self._self_check = SelfCheck(self._quotes, self._boot_log, needed=not self_made)
         self._address = _private_address()
         self.services = Services(
             self,
@@ -59,7 +70,10 @@ class Hub:
         routes = (
             *BalanceRoutes(self._prepayment, self.workers).routes(),
             *self._billing.routes(),
-            *PlatformRoutes(identity, self.launcher, store, self.workers).routes(),
+            *PlatformRoutes(
+                identity, self.launcher, store, self.workers, self._self_check
+            ).routes(),
+            *ReleaseRoutes(self._releases).routes(),
             *ContainerRoutes(config.auth.audience, self.launcher).routes(),
         )
         self._api = web.AppRunner(
@@ -89,6 +103,7 @@ class Hub:
         await self._api.setup()
         await web.UnixSite(self._api, self._address, backlog=socket.SOMAXCONN).start()
         self._upkeep.start(self.workers.keep_leaves_fresh())
+        self._upkeep.start(self._self_check.keep_checking())
         for source in self._key_sources.values():
             self._upkeep.start(source.keep_fresh())
 
@@ -109,6 +124,22 @@ class Hub:
 
     async def configured(self, name: str, instance: str) -> None:
         await finish(self.launcher.configured(name, instance))
+
+    async def boot_log(self) -> bytes:
+        if self._boot_log is None:
+            raise Refusal(404, "no_boot_log", "this VM has no log of its boot")
+        return self._boot_log
+
+    async def release(self) -> bytes:
+        return self._releases.statement()
+
+
+def _boot_log(provider: Provider, path: str | None) -> bytes | None:
+    try:
+        return read_boot_log(provider, path)
+    except EvidenceError as error:  # only policies that pin a boot need it
+        log("no_boot_log", reason=str(error))
+        return None
 
 
 def _private_address() -> str:

@@ -46,6 +46,8 @@ class RemoteBorrower(Remote):
 class RemoteHubControl(Remote):
     refresh_keys = ask(HubControl.refresh_keys)
     configured = ask(HubControl.configured)
+    boot_log = ask(HubControl.boot_log)
+    release = ask(HubControl.release)
 
 
 class RemoteFeeRing(Remote):

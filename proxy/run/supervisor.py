@@ -43,7 +43,9 @@ def serve(config_path: Path) -> None:
     _allow_all_descriptors()
     tune_memory()
     try:
-        provider = open_provider(config.tee, **msgspec.structs.asdict(config.attestation))
+        settings = msgspec.structs.asdict(config.attestation)
+        del settings["boot_log"]
+        provider = open_provider(config.tee, **settings)
         with _own_state_dir(Path(config.state_dir)), _bind(config) as listener:
             uvloop.run(_run(config, Identity(config), provider, listener))
     except (ConfigError, WorkerError, LoadError, ProviderError, StoreError) as error:

@@ -14,8 +14,9 @@ from tollhouse import Bundle, Policy, Receipt, ReceiptError, TollhouseError, ver
 from tollhouse.attestation import binding, certificates
 from tollhouse.attestation.bundle import Exchange, Session
 from tollhouse.attestation.encoding import b64u, sha256, spki
+from tollhouse.attestation.examine import examine
 from tollhouse.attestation.receipts import read_receipt, sign_receipt
-from tollhouse.attestation.verify import VerificationError, examine
+from tollhouse.attestation.report import VerificationError
 from tollhouse.cli import main
 
 changed = msgspec.structs.replace

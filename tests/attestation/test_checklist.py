@@ -18,8 +18,9 @@ from tollhouse.attestation import certificates, checks, layouts
 from tollhouse.attestation.authority import Authority
 from tollhouse.attestation.leaf import issue_leaf
 from tollhouse.attestation.policy import Policy, SnpPin, TdxPin
+from tollhouse.attestation.report import VerificationError
 from tollhouse.attestation.simulator import SEPT_VE_DISABLE, Simulator, simulated_measurement
-from tollhouse.attestation.verify import Presented, Trust, VerificationError, verify
+from tollhouse.attestation.verify import Presented, Trust, verify
 
 BOUND = b"r" * 64
 TDX_PIN = TdxPin(**{name: simulated_measurement(name).hex() for name in ("mrtd", "rtmr1", "rtmr2")})

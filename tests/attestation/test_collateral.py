@@ -14,8 +14,8 @@ from tests.support.hardware import Amd
 from tollhouse.attestation import certificates, collateral, layouts
 from tollhouse.attestation.collateral import CollateralSource
 from tollhouse.attestation.errors import CollateralError, EvidenceError
+from tollhouse.attestation.examine import examine
 from tollhouse.attestation.simulator import Simulator
-from tollhouse.attestation.verify import examine
 
 SIMULATOR = Simulator()
 QUOTE = SIMULATOR.quote(bytes(64))

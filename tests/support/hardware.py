@@ -17,7 +17,8 @@ from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
 from cryptography.hazmat.primitives.asymmetric.utils import decode_dss_signature
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from tollhouse.attestation import certificates, layouts, snp, verify
+from tollhouse.attestation import certificates, layouts, snp
+from tollhouse.attestation.examine import examine
 
 VCEK_GUID = uuid.UUID("63da758d-e664-4564-adc5-f4b93be8accd").bytes
 PSS = padding.PSS(padding.MGF1(hashes.SHA384()), 48)
@@ -28,7 +29,7 @@ TCB = {"fmc": 1, "bootloader": 3, "tee": 2, "snp": 8, "microcode": 200}
 def pin_as_intel(monkeypatch, simulator):
     """For one test, the simulator's quotes count as hardware's."""
     monkeypatch.setattr(layouts, "INTEL_ROOTS", {layouts.fingerprint(simulator.root)})
-    verify.examine.cache_clear()
+    examine.cache_clear()
     return simulator
 
 

@@ -33,6 +33,7 @@ class Enclave:
         self.key = certificates.new_key()
         self.spki = spki(self.key.public_key())
         self.platform = Platform("1", bytes(16), profile)
+        self.documents = {}  # by path, such as the boot log
         self.load()
 
     def load(self, credits=5000, command=(), volumes=()):
@@ -124,6 +125,8 @@ class StandIn:
             return 200, {}, self.enclave.manifest
         if path == "/__privasys/collateral":
             return 200, {}, self.enclave.provider.collateral()
+        if path in self.enclave.documents:
+            return 200, {}, self.enclave.documents[path]
         return self.answer(method, path, headers, body)
 
     def _accept(self):
@@ -134,7 +137,9 @@ class StandIn:
 
     def _serve(self, sock):
         with sock, contextlib.suppress(SSL.Error, OSError):
-            leaf, tls = self.enclave.leaf, SSL.Connection(SSL.Context(SSL.TLS_METHOD), sock)
+            context = SSL.Context(SSL.TLS_METHOD)
+            context.add_extra_chain_cert(self.enclave.authority.certificate)
+            leaf, tls = self.enclave.leaf, SSL.Connection(context, sock)
             tls.use_certificate(leaf)
             tls.use_privatekey(self.enclave.key)
             tls.set_accept_state()

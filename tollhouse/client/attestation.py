@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from cryptography import x509
 
 from tollhouse.attestation.bundle import Session
-from tollhouse.attestation.verify import Presented, Report
+from tollhouse.attestation.report import Report
+from tollhouse.attestation.verify import Presented
 from tollhouse.manifest.model import Tool
 from tollhouse.manifest.served import Served
 

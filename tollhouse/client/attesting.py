@@ -4,34 +4,31 @@ import asyncio
 import functools
 import secrets
 import time
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 import msgspec
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 
-from tollhouse.attestation import binding
+from tollhouse.attestation import binding, hcl
 from tollhouse.attestation.bundle import Session
 from tollhouse.attestation.certificates import UNREADABLE, parsed
 from tollhouse.attestation.collateral import CollateralSource
 from tollhouse.attestation.encoding import b64u, from_b64u, sha256, spki
-from tollhouse.attestation.verify import (
-    Presented,
-    Trust,
-    VerificationError,
-    leaf_claims,
-    verify,
-)
+from tollhouse.attestation.report import Report, VerificationError
+from tollhouse.attestation.verify import Presented, Trust, leaf_claims, verify
 from tollhouse.client.attestation import Attestation
 from tollhouse.client.connection import HttpConnection
 from tollhouse.client.errors import ConnectionFailed
 from tollhouse.client.messages import Message, Origin
+from tollhouse.client.serials import Serials
 from tollhouse.client.transport import Request, read_all
 from tollhouse.manifest.errors import ManifestError
 from tollhouse.manifest.served import Served, read_served
 
 ATTEST_SECONDS = 30  # for all of connecting and attesting, waits for a busy VM included
-COLLATERAL_SECONDS = 600
+DOCUMENTS_SECONDS = 600
 EVIDENCE_BYTES = 64 * 1024
 DOCUMENT_BYTES = 16 * 1024 * 1024
 BUSY_ATTEMPTS = 4
@@ -55,8 +52,17 @@ class _Evidence(msgspec.Struct):
     client_evidence: str | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class _Documents:
+    """What evidence is held against. Each is fetched only if the policy needs it."""
+
+    collateral: bytes | None = None
+    boot_log: bytes | None = None
+    release: bytes | None = None
+
+
 class Attester:
-    """Keeps what the connections to one manager share: its collateral and its price list."""
+    """Keeps what the connections to one manager share: its documents and its price list."""
 
     def __init__(self, origin: Origin, trust: Trust, source: CollateralSource | None) -> None:
         self._origin = origin
@@ -65,14 +71,15 @@ class Attester:
         self._fetching = asyncio.Lock()
         self._asking_source = asyncio.Lock()
         self._manifest: tuple[bytes, bytes] | None = None  # its hash, and itself
-        self._collateral: bytes | None = None
-        self._collateral_time = float("-inf")
+        self._documents = _Documents()
+        self._documents_time = float("-inf")
+        self._serials = Serials(trust.policy.publisher) if trust.policy.publisher else None
 
     async def attest(self, connection: HttpConnection) -> Attestation:
         chain, key, manifest_hash = _read_leaf(connection)
         session, evidence = await self._evidence(connection, key)
         manifest = await self._served_manifest(connection, manifest_hash)
-        collateral, shared = await self._shared_collateral(connection, evidence)
+        documents, shared = await self._shared_documents(connection, evidence)
         while True:
             presented = Presented(
                 chain=chain,
@@ -80,21 +87,41 @@ class Attester:
                 mode=session.mode,
                 evidence=evidence,
                 expected_report_data=session.report_data(),
-                collateral=collateral,
+                collateral=documents.collateral,
                 manifest=manifest,
+                boot_log=documents.boot_log,
+                release=documents.release,
             )
             try:
-                report = verify(presented, self._trust, int(time.time()))
+                report = self._verify(presented)
             except VerificationError:
                 if not shared:
                     raise
                 # What another connection fetched may be another machine's, or have expired.
-                collateral, shared = await self._own_collateral(connection, evidence), False
+                documents, shared = await self._own_documents(connection, evidence), False
             else:
                 served = None if manifest is None else read_price_list(manifest)
                 return Attestation(
                     **vars(report), served=served, presented=presented, session=session
                 )
+
+    def _verify(self, presented: Presented) -> Report:
+        if self._serials is None:
+            return verify(presented, self._trust, int(time.time()))
+        newest = self._serials.newest()
+        failure = None
+        try:
+            report = verify(
+                presented, replace(self._trust, newest_release=newest), int(time.time())
+            )
+        except VerificationError as error:
+            report, failure = error.attestation, error
+        # Also if it refuses this VM: that may be just what the publisher signed it for.
+        if report.release and report.release.serial > newest:
+            self._serials.note(report.release.serial)
+        if failure:
+            raise failure
+        return report
 
     async def _evidence(self, connection: HttpConnection, key: bytes) -> tuple[Session, bytes]:
         context = secrets.token_bytes(binding.CONTEXT_BYTES)
@@ -126,25 +153,32 @@ class Attester:
                 self._manifest = (sha256(body), body)
             return self._manifest[1]
 
-    async def _shared_collateral(
+    async def _shared_documents(
         self, connection: HttpConnection, evidence: bytes
-    ) -> tuple[bytes | None, bool]:
-        """The latest collateral, and whether another connection fetched it."""
+    ) -> tuple[_Documents, bool]:
+        """The latest documents, and whether another connection fetched them."""
         async with self._fetching:
-            if time.monotonic() - self._collateral_time < COLLATERAL_SECONDS:
-                return self._collateral, True
-            return await self._own_collateral(connection, evidence), False
+            if time.monotonic() - self._documents_time < DOCUMENTS_SECONDS:
+                return self._documents, True
+            return await self._own_documents(connection, evidence), False
 
-    async def _own_collateral(self, connection: HttpConnection, evidence: bytes) -> bytes | None:
-        if self._source:
-            async with self._asking_source:  # so that a service's cached answer serves the others
-                collateral: bytes | None = await asyncio.to_thread(
-                    self._source.for_evidence, evidence
-                )
-        else:
-            collateral = await self._document(connection, "/__privasys/collateral")
-        self._collateral, self._collateral_time = collateral, time.monotonic()
-        return collateral
+    async def _own_documents(self, connection: HttpConnection, evidence: bytes) -> _Documents:
+        policy = self._trust.policy
+        collateral = await self._collateral(connection, evidence)
+        boot_log = release = None
+        if policy.publisher:
+            release = await self._document(connection, "/__privasys/release")
+        if policy.publisher or policy.boot:
+            boot_log = await self._document(connection, "/__privasys/boot-log")
+        documents = _Documents(collateral, boot_log, release)
+        self._documents, self._documents_time = documents, time.monotonic()
+        return documents
+
+    async def _collateral(self, connection: HttpConnection, evidence: bytes) -> bytes | None:
+        if self._source is None:
+            return await self._document(connection, "/__privasys/collateral")
+        async with self._asking_source:  # so that a service's cached answer serves the others
+            return await asyncio.to_thread(self._source.for_evidence, evidence)
 
     async def _document(self, connection: HttpConnection, path: str) -> bytes | None:
         status, body = await self._fetch(
@@ -179,7 +213,7 @@ def _read_evidence(body: bytes, mode: str) -> tuple[bytes, tuple[bytes, ...] | N
     answer = msgspec.json.decode(body, type=_Evidence)
     if (answer.v, answer.mode) != (2, mode):
         raise ValueError(f"we asked for version 2 in {mode} mode, and got another")
-    if answer.tee not in ("tdx", "sev-snp"):
+    if answer.tee not in ("tdx", "sev-snp", *hcl.HARDWARE):
         raise ValueError(f"the TEE {answer.tee[:32]!r} is neither tdx nor sev-snp")
     if answer.client_evidence == "required":
         raise ValueError("it demands evidence of its callers, which this client cannot give")

@@ -3,10 +3,10 @@
 from tollhouse.attestation.bundle import Bundle
 from tollhouse.attestation.errors import CollateralError, TollhouseError
 from tollhouse.attestation.findings import Check
-from tollhouse.attestation.policy import Policy, PolicyError, SnpPin, TdxPin
+from tollhouse.attestation.policy import AzurePin, BootPin, Policy, PolicyError, SnpPin, TdxPin
 from tollhouse.attestation.receipts import Receipt, ReceiptError
+from tollhouse.attestation.report import VerificationError
 from tollhouse.attestation.sealed.channel import SealError
-from tollhouse.attestation.verify import VerificationError
 from tollhouse.client.asynchronous import AsyncClient
 from tollhouse.client.attestation import Attestation
 from tollhouse.client.blocking import Client, SealedClient, Stream
@@ -29,7 +29,9 @@ __all__ = [
     "AsyncSealedClient",
     "AsyncStream",
     "Attestation",
+    "AzurePin",
     "BadRequest",
+    "BootPin",
     "Budget",
     "Bundle",
     "Check",

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from tollhouse.attestation.bundle import Bundle, Exchange
+from tollhouse.attestation.certificates import pem
 from tollhouse.attestation.receipts import (
     ReceiptError,
     read_receipt,
@@ -65,6 +66,9 @@ class ReceiptChecker:
             presented.collateral,
             presented.manifest,
             self._exchange(),
+            pem(*presented.chain) if attestation.rests_on_ca else None,
+            presented.boot_log,
+            presented.release,
         )
         redo_sum(bundle, receipt, attestation.served.manifest if attestation.served else None)
         return bundle

@@ -6,9 +6,10 @@ from contextlib import contextmanager
 import click
 import msgspec
 
-from tollhouse.attestation.verify import Report, VerificationError
+from tollhouse.attestation.report import Report, VerificationError
 
 _COLOURS = {"passed": "green", "failed": "red"}
+_SHOWN_BELOW = ("checks", "verified", "tcb_versions", "release", "proved", "trusted")
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -35,6 +36,10 @@ def echo_checks(report: Report) -> None:
     for check in report.checks:
         outcome = click.style(f"{check.outcome:<11}", fg=_COLOURS.get(check.outcome, "yellow"))
         click.echo(f"{check.number:>2}  {outcome}  {check.name:<19}  {printable(check.detail)}")
+    if report.proved:
+        click.echo(f"\nProved: {report.proved}.")
+    if report.trusted:
+        click.echo(f"Still trusted: {'; '.join(report.trusted)}.")
 
 
 def echo_report(report: Report, as_json: bool, more: Mapping[str, str] | None = None) -> None:
@@ -46,7 +51,7 @@ def echo_report(report: Report, as_json: bool, more: Mapping[str, str] | None = 
     for name, value in document.items():
         if name == "measurements":
             seen |= value
-        elif value and name not in ("checks", "verified", "tcb_versions"):  # the checks show these
+        elif value and name not in _SHOWN_BELOW:
             seen[name] = value
     echo_fields(seen)
     click.echo()

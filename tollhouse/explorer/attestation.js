@@ -8,7 +8,12 @@ const OUTCOMES = {
   "not pinned": ["open", "–"],
   "not checked": ["open", "?"],
 };
-const TEES = { tdx: "Intel TDX", "sev-snp": "AMD SEV-SNP" };
+const TEES = {
+  tdx: "Intel TDX",
+  "sev-snp": "AMD SEV-SNP",
+  "azure-tdx": "Intel TDX on Azure",
+  "azure-snp": "AMD SEV-SNP on Azure",
+};
 
 const teeName = (report) => TEES[report.tee] ?? report.tee;
 
@@ -45,9 +50,13 @@ export function attestationPanel(report) {
     ["Price list", report.manifest_hash],
     ...Object.entries(report.measurements).map(([name, value]) => [name.toUpperCase(), value]),
     ["Machine", report.machine],
+    ["CA", report.ca],
+    ["Publisher", report.release?.publisher],
   ];
   const summary = facts([
     ["Hardware", report.simulated ? `None: simulated ${teeName(report)}` : teeName(report)],
+    ["Proved", report.proved],
+    ["Still trusted", report.trusted?.join("; ")],
     ["Profile", report.profile],
     ["Advisories", report.advisories?.join(", ")],
     ["Command", report.command?.join(" ")],

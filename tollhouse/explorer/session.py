@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from tollhouse.attestation.errors import TollhouseError
 from tollhouse.attestation.receipts import ReceiptError, read_receipt
-from tollhouse.attestation.verify import VerificationError
+from tollhouse.attestation.report import VerificationError
 from tollhouse.client.asynchronous import AsyncClient
 from tollhouse.client.attestation import Attestation
 from tollhouse.client.consent import Budget, Consent, Offer
