@@ -104,6 +104,8 @@ def vm_policies(release: Release, own: Policy) -> list[Policy]:
     """One for each of the publisher's VMs. What the caller has pinned stays as it is."""
     given = {key for key in ("boot", "ca") if getattr(own, key) != getattr(Policy(), key)}
     given.update(_HARDWARE_KEYS if own.pins_hardware else ())
+    if own.boot:  # which a direct boot on SEV-SNP would be excused from
+        given.add("snp")
     open_keys = [key for key in _VM_KEYS if key not in given]
     policies = [replace(own, **{key: getattr(vm, key) for key in open_keys}) for vm in release.vms]
     return policies or [own]

@@ -9,7 +9,7 @@ import msgspec
 
 from tollhouse.attestation.trial import Trial, Verdict
 from tollhouse.proxy.core.errors import Refusal
-from tollhouse.proxy.core.logs import log
+from tollhouse.proxy.core.logs import log, log_bug
 from tollhouse.proxy.evidence.quotes import Quotes
 
 RETRY_SECONDS = 10
@@ -33,7 +33,11 @@ class SelfCheck:
 
     async def keep_checking(self) -> None:
         while self._needed:
-            verdict = await self._check()
+            try:
+                verdict = await self._check()
+            except Exception as error:  # whatever it is, /readyz must hear of it
+                log_bug(error)
+                verdict = Verdict((f"the check itself failed: {type(error).__name__}",))
             if verdict != self._verdict:
                 _report(verdict)
             self._verdict = verdict

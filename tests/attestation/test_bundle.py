@@ -1,7 +1,7 @@
 import base64
 import json
 import time
-from dataclasses import fields, replace
+from dataclasses import fields
 
 import jwt
 import msgspec
@@ -9,49 +9,17 @@ import pytest
 from click.testing import CliRunner
 
 from tests.support import hardware
-from tests.support.stand_in import DIGEST, Enclave
+from tests.support.receipts import ENCLAVE, new_bundle, new_receipt
+from tests.support.stand_in import Enclave
 from tollhouse import Bundle, Policy, Receipt, ReceiptError, TollhouseError, verify_bundle
-from tollhouse.attestation import binding, certificates
-from tollhouse.attestation.bundle import Exchange, Session
-from tollhouse.attestation.encoding import b64u, sha256, spki
+from tollhouse.attestation import certificates
+from tollhouse.attestation.encoding import b64u, spki
 from tollhouse.attestation.examine import examine
 from tollhouse.attestation.receipts import read_receipt, sign_receipt
 from tollhouse.attestation.report import VerificationError
 from tollhouse.cli import main
 
 changed = msgspec.structs.replace
-ENCLAVE = Enclave()
-
-
-def new_receipt(**changes):
-    receipt = Receipt(
-        call_id="c" * 32,
-        payer="payer",
-        issuer="https://id.example",
-        app="browser",
-        tool="browse",
-        credits=5000,
-        image_digest=f"sha256:{DIGEST.hex()}",
-        manifest_hash=sha256(ENCLAVE.manifest),
-        profile="dev",
-        time=int(time.time()),
-        request_hash=sha256(b"POST /browse?a=1\nask\ning"),
-        response_hash=sha256(b"200\nanswer"),
-    )
-    return replace(receipt, **changes)
-
-
-def new_bundle(enclave=ENCLAVE, **changes):
-    value = binding.challenge_data(sha256(enclave.spki), b"c" * 32, b"e" * 32)
-    report_data, proofs = binding.batch_data([value, bytes(64), b"x" * 64])
-    return Bundle(
-        sign_receipt(new_receipt(**changes), enclave.key),
-        Session(enclave.spki, b"c" * 32, b"e" * 32, tuple(proofs[0])),
-        enclave.provider.quote(report_data),
-        enclave.provider.collateral(),
-        enclave.manifest,
-        Exchange("POST", "/browse?a=1", b"ask\ning", 200, b"answer"),
-    )
 
 
 def check(bundle, **options):
@@ -151,7 +119,7 @@ def test_the_holder_of_the_ca_key_cannot_forge_a_receipt():
 
 
 def test_a_reissued_leaf_cannot_change_what_a_receipt_says(tmp_path):
-    """They can also reissue the attested key's leaf for another image. A bundle admits no leaf."""
+    """They can also reissue the attested key's leaf for another image. No leaf is believed."""
     reissued = certificates.pem(ENCLAVE.issue(digest=bytes(32), profile="production"))
     bundle = new_bundle()
     assert failures(bundle, policy=Policy(image_digests=("sha256:" + "0" * 64,))) == [9]

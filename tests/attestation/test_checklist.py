@@ -2,6 +2,7 @@
 
 import json
 import random
+import struct
 import time
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
@@ -14,7 +15,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from tests.support import hardware
 from tests.support.stand_in import DIGEST, Enclave
-from tollhouse.attestation import certificates, checks, layouts
+from tollhouse.attestation import certificates, checks, layouts, simulator
 from tollhouse.attestation.authority import Authority
 from tollhouse.attestation.leaf import issue_leaf
 from tollhouse.attestation.policy import Policy, SnpPin, TdxPin
@@ -205,6 +206,7 @@ BROKEN_SNP = {
     "edited report": (2, lambda c: c.flip(0x10), "altered"),
     "another chip": (2, reported(chip_id=b"x" * 8), "altered"),
     "VLEK": (2, reported(signer=1), "VLEK"),
+    "unsigned": (2, reported(signer=7), "neither a VCEK nor a VLEK"),
     "no VCEK": (2, relayed(with_vcek=False), "no VCEK"),
     "unknown root": (2, lambda c: c.monkeypatch.setattr(layouts, "AMD_ROOTS", {}), "AMD's roots"),
     "expired VCEK": (2, days_later(101), "not valid on"),
@@ -291,6 +293,38 @@ def test_a_policy_can_widen_what_is_accepted(tdx):
     tdx.reissue(profile="dev")
     relayed(tcb_status="OutOfDate")(tdx)
     assert tdx.run().tcb_status == "OutOfDate"
+
+
+def updated_since_launch(case, status):
+    """A version 5 quote, whose TDX module was out of date at launch and has `status` now."""
+    machine, one_level = case.enclave.provider, simulator._tcb_info
+
+    def two_levels(issued, _):
+        info, [newer] = one_level(issued, "OutOfDate"), one_level(issued, status)["tcbLevels"]
+        newer["tcb"]["tdxtcbcomponents"][0] = {"svn": 2}
+        return info | {"tcbLevels": [newer, *info["tcbLevels"]]}
+
+    case.monkeypatch.setattr(simulator, "_tcb_info", two_levels)
+    head = machine._head
+    machine._head = b"\5" + head[1:48] + struct.pack("<HI", 3, 648) + head[48:]
+    current_versions = b"\2" + bytes(15)
+    case.show(evidence=machine.quote(BOUND + current_versions + bytes(48)))
+    case.show(collateral=machine.collateral())
+
+
+@pytest.mark.parametrize(
+    ("now", "status"),
+    [
+        ("UpToDate", "TDRelaunchAdvised"),
+        ("ConfigurationNeeded", "TDRelaunchAdvisedConfigurationNeeded"),
+    ],
+)
+def test_intels_advice_to_relaunch_can_be_accepted(tdx, tmp_path, now, status):
+    updated_since_launch(tdx, now)
+    assert tdx.failed() == ([4], f"check 4 (TCB) failed: expected UpToDate, found {status}")
+    (tmp_path / "policy").write_text(f'version = 1\ntdx_statuses = ["{status}"]')
+    tdx.pin(tdx_statuses=Policy.load(tmp_path / "policy").tdx_statuses)
+    assert tdx.run().tcb_status == status
 
 
 def test_allowing_simulation_does_not_excuse_hardware_from_pins(tdx):

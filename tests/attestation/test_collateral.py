@@ -1,9 +1,11 @@
 """Collateral from local mocks of Intel's and AMD's services, and from files."""
 
 import json
+import ssl
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 from urllib.parse import quote
 
 import pytest
@@ -11,7 +13,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from tests.support.hardware import Amd
-from tollhouse.attestation import certificates, collateral, layouts
+from tollhouse.attestation import certificates, collateral, fetching, layouts
+from tollhouse.attestation.authority import Authority
 from tollhouse.attestation.collateral import CollateralSource
 from tollhouse.attestation.errors import CollateralError, EvidenceError
 from tollhouse.attestation.examine import examine
@@ -26,6 +29,11 @@ def service():
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             server.asked.append(self.path)
+            if server.throttled:
+                self.send_response(429)
+                if retry_after := server.throttled.pop(0):
+                    self.send_header("Retry-After", retry_after)
+                return self.end_headers()
             if self.path not in server.pages:
                 return self.send_error(404)
             body, headers = server.pages[self.path]
@@ -39,7 +47,7 @@ def service():
             pass
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.pages, server.asked = {}, []
+        server.pages, server.asked, server.throttled = {}, [], []
         server.source = CollateralSource([f"http://127.0.0.1:{server.server_port}/"])
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -122,6 +130,63 @@ def test_amd_collateral_verifies(service, monkeypatch, product):
     report = amd.report(bytes(64))
     found = examine(report, service.source.for_evidence(report), int(time.time()))
     assert (found.signature.outcome, found.revocation.outcome) == ("passed", "passed")
+
+
+def vlek_pages(amd):
+    return {
+        "/vlek/v1/Milan/cert_chain": (certificates.pem(amd.ask, amd.ark), {}),
+        "/vlek/v1/Milan/crl": (amd.crl(), {}),
+    }
+
+
+def test_a_vlek_comes_with_its_report_and_its_issuers_from_amd(service, monkeypatch):
+    amd = Amd(monkeypatch=monkeypatch, signer="VLEK")
+    service.pages = vlek_pages(amd)
+    report = amd.report(bytes(64)) + amd.certificate_table()
+    found = examine(report, service.source.for_evidence(report), int(time.time()))
+    assert (found.signature.outcome, found.revocation.outcome) == ("passed", "passed")
+
+
+@pytest.mark.parametrize(
+    ("answers", "pauses"), [([""], [10]), (["4", "4", "soon"], [4, 4, 10]), (["0"], [1])]
+)
+def test_a_429_is_waited_out(service, monkeypatch, answers, pauses):
+    amd, slept = Amd(signer="VLEK"), []
+    monkeypatch.setattr(fetching, "time", SimpleNamespace(sleep=slept.append))
+    service.pages, service.throttled = vlek_pages(amd), answers
+    assert json.loads(service.source.for_evidence(amd.report(bytes(64))))["crls"]
+    assert slept == pauses
+
+
+@pytest.mark.parametrize("answers", [[""] * 3, ["3600"]])
+def test_a_429_is_not_waited_out_for_ever(service, monkeypatch, answers):
+    monkeypatch.setattr(fetching, "time", SimpleNamespace(sleep=lambda _: None))
+    service.throttled = answers
+    with pytest.raises(CollateralError, match="answered 429"):
+        service.source.for_evidence(QUOTE)
+
+
+@pytest.mark.parametrize("path", ["", "/sgx/certification/v4/", "/tdx/certification/v4"])
+def test_a_pccs_as_it_is_installed(service, tmp_path, path):
+    """It signs its own certificate, and Intel's tools are given its address with a path."""
+    own = Authority.create()
+    (tmp_path / "pem").write_bytes(own.cert_pem + own.key_pem)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "pem")
+    service.pages, accept = pccs_pages(), service.get_request
+
+    def accept_tls():
+        sock, address = accept()
+        return tls.wrap_socket(sock, server_side=True), address
+
+    service.get_request = accept_tls
+    source = CollateralSource([f"https://127.0.0.1:{service.server_port}{path}"])
+    assert "UpToDate" in json.loads(source.for_evidence(QUOTE))["tcb_info"]
+
+
+def test_the_vendors_own_services_must_prove_their_names():
+    for url in ("https://api.trustedservices.intel.com/x", "https://KDSINTF.amd.com"):
+        assert fetching.tls_context(url).check_hostname
 
 
 def test_files_are_read_afresh_and_must_fit_the_platform(tmp_path):

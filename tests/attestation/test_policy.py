@@ -1,6 +1,7 @@
 import pytest
 
-from tollhouse import AsyncClient, Policy, PolicyError, SnpPin, TdxPin
+from tests.support.boots import boot_pin
+from tollhouse import AsyncClient, AzurePin, Policy, PolicyError, SnpPin, TdxPin
 
 REGISTERS = {"mrtd": "a" * 96, "rtmr1": "b" * 96, "rtmr2": "c" * 96}
 FULL = Policy(
@@ -13,7 +14,11 @@ FULL = Policy(
     snp_minimum_tcb={"snp": 8},
     snp_crl_required=False,
     tdx=(TdxPin(**REGISTERS), TdxPin(**REGISTERS, rtmr3="f" * 96)),
-    snp=(SnpPin(measurement="1" * 96, host_data="2" * 64, vmpl=1),),
+    snp=(SnpPin(measurement="1" * 96, host_data="2" * 64, vmpl=1, covers_image=True),),
+    azure=(AzurePin(mrtd="3" * 96, pcr4="4" * 64),),
+    boot=(boot_pin("sha256"), boot_pin("sha384", drivers=[b"ROM"])),
+    ca=("5" * 64,),
+    publisher="6" * 64,
 )
 
 
@@ -35,6 +40,12 @@ def test_a_saved_policy_reads_back(tmp_path, policy, encoding, newline):
         (b'tdx_statuses = ["Revoked"]', "tdx_statuses[0]"),
         (b'[[tdx]]\nmrtd = "%s"' % (b"a" * 96), "missing required field `rtmr1`"),
         (b'[[snp]]\nmeasurement = "%s"' % (b"a" * 96), "missing required field `host_data`"),
+        (b'[[azure]]\npcr4 = "%s"' % (b"a" * 64), "either `mrtd` or `measurement`"),
+        (b'[[boot]]\nprograms = ["%s"]\nsections = []' % (b"a" * 64), "boot[0].sections"),
+        (
+            b'[[boot]]\nprograms = ["%s"]\nsections = ["%s"]' % (b"a" * 64, b"a" * 96),
+            "of their own",
+        ),
         (b"[snp_minimum_tcb]\nucode = 1", "ucode"),
         (b"command = ", "Invalid value"),
         (b"command = " + b"[" * 5000, "nested too deeply"),

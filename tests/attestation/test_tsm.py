@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from tests.support.azure import NO_AZURE
 from tests.support.hardware import Amd, Tsm
 from tollhouse.attestation import binding, layouts, tsm
 from tollhouse.attestation.collateral import CollateralSource
@@ -93,15 +94,15 @@ def test_no_hardware_is_an_error_and_never_a_simulation(tmp_path):
         provider_on(Tsm("arm_cca_guest", None))
     for folder in (tmp_path, tmp_path / "absent"):
         with pytest.raises(ProviderError, match="no TDX or SEV-SNP hardware"):
-            open_provider("auto", report_dir=str(folder))
+            open_provider("auto", report_dir=str(folder), **NO_AZURE)
     assert not list(tmp_path.iterdir())
 
 
 def test_auto_takes_the_kernels_tee_and_a_named_one_must_match(monkeypatch):
     monkeypatch.setattr("tollhouse.attestation.providers.Path", lambda _: tdx_kernel())
-    assert open_provider("auto").tee == open_provider("tdx").tee == "tdx"
+    assert open_provider("auto", **NO_AZURE).tee == open_provider("tdx", **NO_AZURE).tee == "tdx"
     with pytest.raises(ProviderError, match="this machine is tdx"):
-        open_provider("sev-snp")
+        open_provider("sev-snp", **NO_AZURE)
 
 
 def test_collateral_needs_a_source(tmp_path):

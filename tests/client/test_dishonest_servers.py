@@ -197,7 +197,7 @@ def test_collateral_is_cached_until_it_stops_fitting(server):
 def test_snp_hardware_with_collateral_from_files(monkeypatch, tmp_path):
     amd = hardware.Amd("Genoa", monkeypatch)
     (tmp_path / "amd.json").write_bytes(amd.collateral())
-    amd.tee, amd.quote, amd.collateral = "sev-snp", amd.report, None
+    amd.collateral = None
     settings = {"allow_simulated": False, "collateral": tmp_path / "amd.json"}
     with StandIn(Enclave(amd, profile="production")) as server:
         with connect(server, **settings) as client, pytest.raises(VerificationError) as caught:

@@ -17,6 +17,9 @@ from tollhouse.attestation.encoding import b64u, from_b64u, sha256
 from tollhouse.attestation.simulated_paravisor import claims_for, create_attestation_key, hcl_report
 from tollhouse.attestation.tpm import Tpm
 
+# Settings under which no test can reach a real TPM or metadata service.
+NO_AZURE = {"tpm": "device:/nonexistent", "metadata_url": "http://127.0.0.1:1"}
+
 
 class SoftwareTpm(Tpm):
     def __init__(self, folder):

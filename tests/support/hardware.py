@@ -21,6 +21,7 @@ from tollhouse.attestation import certificates, layouts, snp
 from tollhouse.attestation.examine import examine
 
 VCEK_GUID = uuid.UUID("63da758d-e664-4564-adc5-f4b93be8accd").bytes
+VLEK_GUID = uuid.UUID("a8074bc2-a25a-483e-aae6-39c045a0b8a1").bytes
 PSS = padding.PSS(padding.MGF1(hashes.SHA384()), 48)
 MEASUREMENT, HOST_DATA = b"\x11" * 48, b"\x22" * 32
 TCB = {"fmc": 1, "bootloader": 3, "tee": 2, "snp": 8, "microcode": 200}
@@ -39,21 +40,28 @@ def _rsa_key(_name):
 
 
 class Amd:
-    """One chip, with the ARK and ASK above it."""
+    """One chip, with the ARK and ASK above it. With a VLEK, `vcek` is that and `ask` the ASVK."""
 
-    def __init__(self, product="Milan", monkeypatch=None):
+    tee = "sev-snp"
+    simulated = False
+
+    def __init__(self, product="Milan", monkeypatch=None, signer="VCEK"):
         self.product = product
+        self._signer = ("VCEK", "VLEK").index(signer)
         self.chip_id = os.urandom(8 if product == "Turin" else 64)
         self._key = ec.generate_private_key(ec.SECP384R1())
         self.ark = self._issue(f"ARK-{product}", _rsa_key("ARK"), f"ARK-{product}", "ARK")
         self.ask = self._issue(f"SEV-{product}", _rsa_key("ASK"), f"ARK-{product}", "ARK")
         extensions = {snp.TCB_OIDS[name]: asn1.encode_der(value) for name, value in TCB.items()}
-        extensions[snp.CHIP_ID] = self.chip_id
-        self.vcek = self._issue("SEV-VCEK", self._key, f"SEV-{product}", "ASK", extensions)
+        if self._signer:
+            self.chip_id, extensions[snp.CLOUD_ID] = bytes(64), b"\x16\x08CN=cloud"
+        else:
+            extensions[snp.CHIP_ID] = self.chip_id
+        self.vcek = self._issue(f"SEV-{signer}", self._key, f"SEV-{product}", "ASK", extensions)
         if monkeypatch:
             monkeypatch.setitem(layouts.AMD_ROOTS, layouts.fingerprint(self.ark), product)
 
-    def report(self, report_data, *, policy=0x30000, vmpl=0, signer=0, chip_id=None, **tcb):
+    def report(self, report_data, *, policy=0x30000, vmpl=0, signer=None, chip_id=None, **tcb):
         versions = TCB | tcb
         turin = self.product == "Turin"
         packed = (
@@ -65,7 +73,7 @@ class Amd:
         for offset, value in (
             (0, struct.pack("<I4xQ", 3, policy)),
             (0x30, struct.pack("<II", vmpl, 1)),
-            (0x48, bytes([signer << 2])),
+            (0x48, bytes([(self._signer if signer is None else signer) << 2])),
             (0x50, report_data + MEASUREMENT + HOST_DATA),
             (0x180, packed),
             (
@@ -81,9 +89,11 @@ class Amd:
         )
         return bytes(report)
 
+    quote = report
+
     def certificate_table(self):
         der = self.vcek.public_bytes(Encoding.DER)
-        return struct.pack("<16sII24x", VCEK_GUID, 48, len(der)) + der
+        return struct.pack("<16sII24x", (VCEK_GUID, VLEK_GUID)[self._signer], 48, len(der)) + der
 
     def crl(self, *, revoke_ask=False, days_old=1, signer="ARK"):
         issued = datetime.now(UTC) - timedelta(days=days_old)

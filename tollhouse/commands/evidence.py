@@ -92,7 +92,7 @@ def command(
     """
     if more and not collateral:
         raise click.UsageError("give one file of evidence, and the others after --collateral")
-    evidence = _read_evidence(file)
+    evidence = read_evidence(file)
     source = collateral_source([*collateral, *more])
     trust = read_trust(policy or Policy(snp_crl_required=False), None, allow_simulated)
     log = read_bytes(boot_log, EvidenceError) if boot_log else None
@@ -104,7 +104,7 @@ def command(
     echo_report(report, as_json)
 
 
-def _read_evidence(file: Path) -> bytes:
+def read_evidence(file: Path) -> bytes:
     evidence = read_bytes(file, EvidenceError)
     text = evidence.decode("utf-8-sig", "replace")
     if text.lstrip().startswith("{"):

@@ -23,7 +23,7 @@ Command = Callable[..., Any]
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 policy_option = click.option(
-    "--policy", type=FILE, help="Pinned measurements. With these, --ca is optional."
+    "--policy", type=FILE, help="What to accept: pinned measurements, or a publisher's key."
 )
 simulated_option = click.option(
     "--allow-simulated", is_flag=True, help="Accept simulated evidence, which proves nothing."

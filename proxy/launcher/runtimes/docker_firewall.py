@@ -26,7 +26,8 @@ iptables-restore -w --noflush <<RULES
 -A {chain} -m addrtype --dst-type LOCAL,BROADCAST,MULTICAST -j DROP
 # A cloud keeps the machine's credentials at a link-local address, and sometimes its DNS too.
 -A {chain} -d 169.254.0.0/16 -p tcp ! --dport 53 -j DROP
-# Alibaba's is not link-local.
+# Azure has a second such address, and Alibaba's is not link-local.
+-A {chain} -d 168.63.129.16/32 -p tcp ! --dport 53 -j DROP
 -A {chain} -d 100.100.100.200/32 -j DROP
 COMMIT
 RULES

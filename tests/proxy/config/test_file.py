@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.azure import NO_AZURE
 from tests.support.manager import tool
 from tollhouse.attestation.sealed.channel import MAX_ENVELOPE_BYTES
 from tollhouse.proxy.config.file import ConfigError, read_config
@@ -51,9 +52,10 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
         (AUTH + APP.replace("[[apps]]", "[apps]"), "[[apps]]"),
         (AUTH + "issuer = 1\n", "line 3"),
         (AUTH.encode("utf-16"), "UTF-8"),
+        (AUTH + "[attestation]\nsimulated_vtpm = true", 'needs tee = "simulated"'),
         ("a = " + "[" * 100_000, "nested"),
     ],
-    ids=range(19),
+    ids=range(20),
 )
 def test_a_bad_config_names_the_file_and_the_field(tmp_path, text, named):
     with pytest.raises(ConfigError) as raised:
@@ -78,7 +80,9 @@ def test_a_bad_price_stops_the_start(deploy, workers):
 
 
 def test_nothing_falls_back_to_simulation(deploy, tmp_path):
-    manager = deploy(start=False, tee="auto", attestation={"report_dir": str(tmp_path / "none")})
+    manager = deploy(
+        start=False, tee="auto", attestation={"report_dir": str(tmp_path / "none"), **NO_AZURE}
+    )
     assert "simulated" in failure(manager)
 
 
