@@ -54,12 +54,7 @@ def match(found: Findings, policy: Policy, *, required: bool) -> Match:
     if not found.measurements:
         return Match(Step.MEASUREMENTS.not_checked("the evidence could not be read"), scope)
     if policy.pins_hardware or required:
-        how = "--policy FILE --save-policy NEW" if policy.boot else "--save-policy FILE"
-        detail = (
-            f"the policy pins no {found.tee} measurement, so it accepts none; "
-            f"`tollhouse attest URL {how}` writes down what it sees"
-        )
-        return Match(Step.MEASUREMENTS.failed(detail), scope)
+        return Match(Step.MEASUREMENTS.failed(_none_pinned(found.tee, policy)), scope)
     return Match(Step.MEASUREMENTS.not_pinned("any are accepted"), scope)
 
 
@@ -101,6 +96,16 @@ def still_trusted(found: Findings, matched: Match, policy: Policy) -> tuple[str,
     if policy.publisher:
         parties.append("the publisher")
     return tuple(parties)
+
+
+def _none_pinned(tee: str, policy: Policy) -> str:
+    if policy.publisher:
+        return f"neither the release nor the policy pins a {tee} measurement"
+    how = "--policy FILE --save-policy NEW" if policy.boot else "--save-policy FILE"
+    return (
+        f"the policy pins no {tee} measurement, so it accepts none; "
+        f"`tollhouse attest URL {how}` writes down what it sees"
+    )
 
 
 def _pins_for(tee: str, policy: Policy) -> Sequence[Pin]:

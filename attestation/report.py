@@ -116,8 +116,6 @@ class Report:
 
     def as_policy(self, base: Policy) -> Policy:
         """`base`, changed to pin what was seen. The caller decides whether that deserves trust."""
-        if base.publisher:  # further pins would refuse the publisher's next release
-            return base
         seen = {
             # A policy for the platform accepts no app.
             "image_digests": [self.image_digest] if self.image_digest else [],

@@ -55,6 +55,7 @@ def test_a_price_cut_locks_out_nobody_and_cannot_be_rolled_back(deploy, tmp_path
     assert "no signed release" in run(*call, "--max-price=5000", code=1).stderr
     dear_apps, dear = manager.config["apps"], publish("dear")
     run(*call, "--max-price=5000", "--receipt=receipt")
+    run("attest", manager.url, "--policy=pinned", SIMULATED, "--save-policy=pinned", code=2)
 
     settings = {"policy": "pinned", "allow_simulated": True, "token": manager.token()}
     running = Client(manager.url, consent=Consent(max_price=3999), reattest_seconds=0, **settings)

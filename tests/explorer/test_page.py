@@ -111,7 +111,8 @@ def test_the_checklist_and_prices_are_shown_and_survive_a_reload(manager, page):
     with tollhouse.Client(manager.url, ca=manager.ca, allow_simulated=True) as client:
         attestation = client.attest()
     expect(page.locator("#checks .outcome")).to_have_text([c.outcome for c in attestation.checks])
-    for value in (attestation.image_digest, *attestation.measurements.values()):
+    expect(page.get_by_text("nothing, since the evidence is simulated")).to_be_visible()
+    for value in (attestation.image_digest, attestation.ca, *attestation.measurements.values()):
         expect(page.locator("#measured")).to_contain_text(value)
     expect(page.locator("#tools button").first).to_have_text("browse5,000 credits £0.005")
 

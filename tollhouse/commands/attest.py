@@ -28,6 +28,10 @@ def command(
     with showing_failure(as_json):
         given = connection.settings["policy"]
         policy = Policy.load(given) if isinstance(given, Path) else None
+        if save_policy and policy and policy.publisher:
+            raise click.UsageError(
+                f"{given} pins a publisher, and saved pins would refuse their next release"
+            )
         if save_policy and (policy is None or _lacks_firmware(policy)):
             policy = _first_sight(url, connection, policy)
         with connection.client(url, policy=policy) as client:
@@ -58,7 +62,7 @@ def _with_session_key(client: Client) -> tuple[Attestation, str | None]:
 
 def _lacks_firmware(policy: Policy) -> bool:
     """As does the policy of an image's build, which cannot know where it will run."""
-    return bool(policy.boot) and not (policy.pins_hardware or policy.publisher)
+    return bool(policy.boot) and not policy.pins_hardware
 
 
 def _first_sight(url: str, connection: Connection, given: Policy | None) -> Policy:
