@@ -89,7 +89,11 @@ class BaseClient(ABC):
 
     async def open(self, method: str, path: str, **options: Unpack[RequestOptions]) -> AsyncStream:
         """As `stream`, but the caller must `close` the answer."""
-        return await Call(self._caller, method, path, options).run()
+        return await self.new_call(method, path, options).run()
+
+    def new_call(self, method: str, path: str, options: RequestOptions) -> Call:
+        """For those who must know how far a call has got, while it runs or after it fails."""
+        return Call(self._caller, method, path, options)
 
     async def _price_list(self) -> Served | None:
         lease = await self._caller.transport.acquire()

@@ -70,6 +70,12 @@ class Call:
         self._payer: Hashable = None
         self._own_key: SeriesKey | None = None  # never the user's, whatever form that has
         self._sent = False
+        self.approved: Offer | None = None  # the latest, however the call then ended
+
+    @property
+    def sent_key(self) -> str | None:
+        """The key under which to repeat an approved call that the app may have got."""
+        return self._key if self._sent and self.approved else None
 
     async def run(self) -> AsyncStream:
         try:
@@ -156,6 +162,7 @@ class Call:
         call = self._caller.origin, self._message.method, self._message.target, self._key
         try:
             self._hold = await self._consent.approve(offer, (*call, self._payer))
+            self.approved = offer
         except ConsentRefused:
             if not self._may_be_exempt(offer):
                 raise
