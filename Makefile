@@ -35,7 +35,7 @@ links:
 LOCK := uv pip compile -q pyproject.toml --universal --python-version 3.11 --generate-hashes --no-header
 lock:
 	$(LOCK) --all-extras --group dev -o requirements-dev.txt
-	$(LOCK) --all-extras -c requirements-dev.txt -o requirements.txt
+	$(LOCK) --extra postgres --extra wasm -c requirements-dev.txt -o requirements.txt
 
 $(READY): requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
