@@ -8,6 +8,7 @@ USUAL = (
     "streams",
     "metering",
     "mcp",
+    "connect",
     "sealed",
     "wasm",
     "attestation",

@@ -9,6 +9,7 @@ COMMANDS = (
     "attest",
     "browser-client",
     "call",
+    "connect",
     "demo",
     "evidence",
     "explore",

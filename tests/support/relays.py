@@ -1,4 +1,4 @@
-"""Stand between the manager, the engine and the registry, to make them private, slow or absent."""
+"""Stand before the manager, the engine or the registry, to make them private, slow or absent."""
 
 import base64
 import contextlib
@@ -95,6 +95,36 @@ class EngineRelay:
                     self._held.append(engine)
                     for ends in ((caller, engine), (engine, caller)):
                         threading.Thread(target=_pump, args=ends, daemon=True).start()
+
+
+class CuttableRelay:
+    """Passes connections to a loopback port, until `cut` ends those that it has."""
+
+    def __init__(self, port):
+        self._target = ("127.0.0.1", port)
+        self._held = []
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.address = self._listener.getsockname()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def cut(self):
+        held, self._held = self._held, []
+        for sock in held:
+            with sock, contextlib.suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+
+    def close(self):
+        self._held.append(self._listener)
+        self.cut()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                ends = self._listener.accept()[0], socket.create_connection(self._target)
+                self._held += ends
+                for source, sink in (ends, ends[::-1]):
+                    sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    threading.Thread(target=_pump, args=(source, sink), daemon=True).start()
 
 
 def _pump(source, sink):

@@ -19,6 +19,7 @@ from tollhouse.client.errors import (
 )
 from tollhouse.client.gateway import SessionKeyChanged
 from tollhouse.client.responses import PaymentRefused, Response, StatusError
+from tollhouse.client.sdks.httpx_transport import AsyncHttpxTransport, HttpxTransport
 from tollhouse.client.sealed import AsyncSealedClient
 from tollhouse.client.streams import AsyncStream
 from tollhouse.client.trust import TokenFile, verify_bundle
@@ -26,6 +27,7 @@ from tollhouse.manifest.model import Tool
 
 __all__ = [
     "AsyncClient",
+    "AsyncHttpxTransport",
     "AsyncSealedClient",
     "AsyncStream",
     "Attestation",
@@ -40,6 +42,7 @@ __all__ = [
     "ConnectionFailed",
     "Consent",
     "ConsentRefused",
+    "HttpxTransport",
     "Offer",
     "OutcomeUnknown",
     "PaymentRefused",

@@ -1,7 +1,6 @@
 """tollhouse explore"""
 
 import asyncio
-import signal
 import sys
 import tempfile
 import threading
@@ -13,6 +12,7 @@ import click
 from tollhouse.commands.display import showing_failure
 from tollhouse.commands.options import Connection, connection_options
 from tollhouse.explorer import start_explorer
+from tollhouse.loopback import stop_signal
 
 
 @click.command()
@@ -49,9 +49,7 @@ async def _run(
             explorer = await start_explorer(client, port=port, budget=budget)
         except OSError as error:
             raise click.ClickException(f"cannot listen on port {port}: {error.strerror}") from None
-        stopped = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+        stopped = stop_signal()
         click.echo(explorer.url)
         click.echo("Whoever has this link can spend as you until you press Ctrl-C.", err=True)
         if private:

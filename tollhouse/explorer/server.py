@@ -1,8 +1,6 @@
 """The Explorer's HTTP server. It can spend the user's credits, so it answers only its own page."""
 
 import contextlib
-import hmac
-import secrets
 import socket
 from collections.abc import Awaitable, Callable
 from importlib import resources
@@ -12,6 +10,7 @@ from aiohttp import web
 
 from tollhouse.client.asynchronous import AsyncClient
 from tollhouse.explorer.session import Order, Session
+from tollhouse.loopback import Guard
 from tollhouse.wire.sizes import MIB
 
 MAX_ORDER_BYTES = 16 * MIB
@@ -39,26 +38,24 @@ async def start_explorer(
 ) -> "Explorer":
     """Serves on the running loop until `close`. Raises OSError if the port is taken."""
     listener = socket.create_server(("127.0.0.1", port))
-    explorer = Explorer(Session(client, budget), listener.getsockname()[1])
+    explorer = Explorer(Session(client, budget), Guard(listener))
     await explorer.runner.setup()
     await web.SockSite(explorer.runner, listener).start()
     return explorer
 
 
 class Explorer:
-    def __init__(self, session: Session, port: int) -> None:
+    def __init__(self, session: Session, guard: Guard) -> None:
         self._session = session
-        self._secret = secrets.token_urlsafe(32)
+        self._guard = guard
         # A fragment reaches no log, and unlike a cookie it goes to no other port of this host.
-        self.url = f"http://127.0.0.1:{port}/#{self._secret}"
-        suffix = "" if port == 80 else f":{port}"
-        self._hosts = (f"127.0.0.1{suffix}", f"localhost{suffix}")
+        self.url = f"{guard.url}/#{guard.secret}"
         self._files = {
             file.name: (file.read_bytes(), _TYPES[kind])
             for file in resources.files(__package__).iterdir()
             if (kind := file.name.rpartition(".")[2]) in _TYPES
         }
-        app = web.Application(middlewares=[self._guard], client_max_size=MAX_ORDER_BYTES)
+        app = web.Application(middlewares=[self._admit], client_max_size=MAX_ORDER_BYTES)
         app.on_response_prepare.append(_add_headers)
         app.router.add_get("/api/state", self._state)
         app.router.add_post("/api/call", self._call)
@@ -72,16 +69,10 @@ class Explorer:
         await self.runner.cleanup()
 
     @web.middleware
-    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        host = request.headers.get("Host")
-        if host not in self._hosts:  # as when another site's name is pointed at loopback
-            raise web.HTTPForbidden(text="Use the address that the Explorer printed.")
-        if request.headers.get("Origin", f"http://{host}") != f"http://{host}":
-            raise web.HTTPForbidden(text="The Explorer answers only its own page.")
-        sent = request.headers.get("Authorization", "").encode(errors="replace")
+    async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         public = request.match_info.handler == self._file  # the same for everyone
-        if not public and not hmac.compare_digest(sent, f"Bearer {self._secret}".encode()):
-            raise web.HTTPForbidden(text="Open the whole link that the Explorer printed.")
+        if why := self._guard.objection(request.headers, needs_secret=not public):
+            raise web.HTTPForbidden(text=f"Open the whole link that the Explorer printed: {why}.")
         return await handler(request)
 
     async def _file(self, request: web.Request) -> web.Response:

@@ -1,0 +1,107 @@
+"""tollhouse connect"""
+
+import contextlib
+import functools
+import ipaddress
+import socket
+
+import click
+import msgspec
+import uvloop
+
+from tollhouse.client.consent import Budget, Consent
+from tollhouse.client.messages import split_url
+from tollhouse.client.options import Settings
+from tollhouse.client.sdks.forwarder import Charge, Forwarder
+from tollhouse.commands.display import echo_fields, printable, showing_failure
+from tollhouse.commands.options import Connection, connection_options, json_option
+from tollhouse.connect import LocalEndpoint
+from tollhouse.loopback import stop_signal
+from tollhouse.manifest.money import in_both_units
+
+
+def _listener(address: str) -> socket.socket:
+    host, _, port = address.rpartition(":")
+    try:
+        ip = ipaddress.ip_address("127.0.0.1" if host in ("", "localhost") else host.strip("[]"))
+        if ip.is_loopback:
+            family = socket.AF_INET6 if ip.version == 6 else socket.AF_INET
+            return socket.create_server((str(ip), int(port)), family=family)
+    except OSError as error:
+        raise click.ClickException(f"cannot listen on {address}: {error.strerror}") from None
+    except (ValueError, OverflowError):
+        pass
+    why = 'it must be a loopback address, such as "127.0.0.1:8400", since nothing encrypts it'
+    raise click.BadParameter(why, param_hint="--listen")
+
+
+@click.command()
+@click.argument("url")
+@click.option(
+    "--listen", default="127.0.0.1:0", metavar="HOST:PORT", help="Default: any free loopback port."
+)
+@click.option(
+    "--budget",
+    type=click.IntRange(0),
+    required=True,
+    metavar="CREDITS",
+    help="The most to pay in all, until this process ends.",
+)
+@click.option(
+    "--max-price",
+    type=click.IntRange(0),
+    metavar="CREDITS",
+    help="The most to pay for one call. Default: the budget.",
+)
+@json_option
+@connection_options
+def command(
+    url: str, listen: str, budget: int, max_price: int | None, as_json: bool, connection: Connection
+) -> None:
+    """Give any SDK a local base URL and API key that lead to the app at URL.
+
+    It verifies the app, holds the token, approves prices within the budget and logs each charge.
+    """
+    total = Budget(budget)
+    settings = connection.settings | Settings(consent=Consent(max_price=max_price, budget=total))
+    with _listener(listen) as listener, showing_failure(as_json):
+        forwarder = Forwarder(url, functools.partial(_log_charge, total), **settings)
+        uvloop.run(_run(forwarder, listener, split_url(url)[1].rstrip("/"), as_json))
+
+
+async def _run(forwarder: Forwarder, listener: socket.socket, path: str, as_json: bool) -> None:
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(forwarder.close)
+        attestation = await forwarder.client.attest()
+        if attestation.served is None:
+            raise click.ClickException("that is a manager's own address; name an app's host")
+        endpoint = LocalEndpoint(forwarder, listener)
+        await endpoint.start()
+        stack.push_async_callback(endpoint.close)
+        stopped = stop_signal()
+        evidence = "SIMULATED evidence" if attestation.simulated else attestation.tee
+        _note(f"Verified {attestation.image_digest} ({evidence})")
+        _note("Whoever has this key can spend the budget until you press Ctrl-C.")
+        access = {"url": endpoint.guard.url + path, "api_key": endpoint.guard.secret}
+        if as_json:  # on one line, since a script cannot wait for the output's end
+            click.echo(msgspec.json.encode(access))
+        else:
+            echo_fields(access)
+        await stopped.wait()
+
+
+def _log_charge(budget: Budget, charge: Charge) -> None:
+    head = charge.head
+    if head is None:
+        what = f"no answer came; it may cost {charge.offer}"
+    else:
+        what = (
+            f"{'replayed; it cost' if head.replayed else 'charged'} {in_both_units(head.charged)}"
+        )
+        what += f", call {head.call_id}"
+    _note(f"{charge.offer.tool.name}: {what}; {budget.remaining} credits left")
+
+
+def _note(text: str) -> None:
+    with contextlib.suppress(OSError):  # a log that nobody reads must not fail a paid call
+        click.echo(printable(text), err=True)
