@@ -91,15 +91,15 @@ async def _run(forwarder: Forwarder, listener: socket.socket, path: str, as_json
 
 
 def _log_charge(budget: Budget, charge: Charge) -> None:
-    head = charge.head
+    offer, head, complete = charge
     if head is None:
-        what = f"no answer came; it may cost {charge.offer}"
+        what = f"no answer came; at most {in_both_units(offer.credits)}"
+    elif not complete:  # so the fee may have been in a trailer, or the app's break made it free
+        what = f"ended early; at most {in_both_units(head.charged or offer.credits)}"
     else:
-        what = (
-            f"{'replayed; it cost' if head.replayed else 'charged'} {in_both_units(head.charged)}"
-        )
-        what += f", call {head.call_id}"
-    _note(f"{charge.offer.tool.name}: {what}; {budget.remaining} credits left")
+        what = f"{'replayed' if head.replayed else 'charged'} {in_both_units(head.charged)}"
+    call = f", call {head.call_id}" if head and head.call_id else ""
+    _note(f"{offer.tool.name}: {what}{call}; {budget.remaining} credits left")
 
 
 def _note(text: str) -> None:

@@ -87,6 +87,15 @@ def test_it_logs_each_charge_and_stops_at_its_budget(manager):
     assert connect.api_key not in connect.log
 
 
+def test_an_answer_that_is_left_is_logged_too(manager, connect):
+    manager.app.script = lambda seen: seen.start_stream() or seen.chunk(b"one")
+    key = {"X-Api-Key": connect.api_key}
+    with httpx2.stream("POST", connect.url + CHAT, headers=key) as answer:
+        call_id = answer.headers["X-Billing-Call-Id"]
+    eventually(lambda: f"ended early; at most 5000 credits (£0.005), call {call_id}" in connect.log)
+    assert [fee["call_id"] for fee in eventually(manager.fees)] == [call_id]
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [

@@ -132,6 +132,24 @@ def test_a_stream_that_is_dropped_unclosed_stops_the_app(manager, over_transport
     assert hung_up.wait(30)
 
 
+def test_an_sdk_that_hangs_up_at_the_last_event_still_lets_the_answer_end(manager, over_transport):
+    heard = threading.Event()
+
+    def script(seen):
+        seen.start_stream()
+        seen.chunk(b"data: [DONE]\n\n")
+        heard.wait(30)
+        seen.chunk(b"")
+
+    manager.app.script = script
+    with over_transport()["http_client"].stream("POST", manager.url + CHAT) as answer:
+        pieces = answer.iter_raw()
+        next(pieces)
+        threading.Timer(0.05, heard.set).start()
+    # Had it been closed before its end, this would raise.
+    assert asyncio.run(answer.extensions["tollhouse"].next_piece()) == b""
+
+
 def test_neither_httpx_is_imported_for_it():
     code = "import sys; from tollhouse import *; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
