@@ -1,15 +1,14 @@
 """The blocking clients: an asynchronous one, on an event loop in a thread of its own."""
 
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Self, Unpack
+from typing import Unpack
 
 from tollhouse.client.asynchronous import AsyncClient
 from tollhouse.client.attestation import Attestation
 from tollhouse.client.base import BaseClient
 from tollhouse.client.errors import ConnectionFailed
-from tollhouse.client.loop_thread import LoopThread
+from tollhouse.client.loop_thread import Blocking, LoopThread
 from tollhouse.client.messages import Params
 from tollhouse.client.options import CallOptions, RequestOptions, SealedSettings, Settings
 from tollhouse.client.responses import Head, Response
@@ -34,7 +33,7 @@ class Stream(Head):
         return self._thread.run(self._answer.read(max_bytes))
 
 
-class Client:
+class Client(Blocking):
     """AsyncClient's methods, blocking. Threads may share one."""
 
     def __init__(self, url: str, **settings: Unpack[Settings]) -> None:
@@ -42,18 +41,7 @@ class Client:
 
     def _drive(self, client: BaseClient) -> None:
         self._client = client
-        self._thread = LoopThread(client.close)
-        self._stop = weakref.finalize(self, self._thread.stop)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._stop()
-        self._thread.join()
+        self._start(client.close)
 
     def attest(self) -> Attestation:
         return self._thread.run(self._client.attest())

@@ -2,8 +2,9 @@
 
 import asyncio
 import threading
+import weakref
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import uvloop
 
@@ -69,3 +70,21 @@ class LoopThread:
             for call in waiting:
                 call.cancel()
             await asyncio.gather(*waiting, return_exceptions=True)
+
+
+class Blocking:
+    """Has a LoopThread until it is closed or dropped."""
+
+    def _start(self, close: Callable[[], Awaitable[None]]) -> None:
+        self._thread = LoopThread(close)
+        self._stop = weakref.finalize(self, self._thread.stop)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._stop()
+        self._thread.join()

@@ -14,10 +14,11 @@ from tollhouse.client.messages import split_url
 from tollhouse.client.options import Settings
 from tollhouse.client.sdks.forwarder import Charge, Forwarder
 from tollhouse.commands.display import echo_fields, printable, showing_failure
-from tollhouse.commands.options import Connection, connection_options, json_option
+from tollhouse.commands.options import Connection, connection_options, json_option, max_price_option
 from tollhouse.connect import LocalEndpoint
 from tollhouse.loopback import stop_signal
 from tollhouse.manifest.money import in_both_units
+from tollhouse.wire.price import usage_text
 
 
 def _listener(address: str) -> socket.socket:
@@ -47,12 +48,7 @@ def _listener(address: str) -> socket.socket:
     metavar="CREDITS",
     help="The most to pay in all, until this process ends.",
 )
-@click.option(
-    "--max-price",
-    type=click.IntRange(0),
-    metavar="CREDITS",
-    help="The most to pay for one call. Default: the budget.",
-)
+@max_price_option
 @json_option
 @connection_options
 def command(
@@ -94,10 +90,12 @@ def _log_charge(budget: Budget, charge: Charge) -> None:
     offer, head, complete = charge
     if head is None:
         what = f"no answer came; at most {in_both_units(offer.credits)}"
-    elif not complete:  # so the fee may have been in a trailer, or the app's break made it free
+    elif head.pending or (not complete and "X-Billing-Charged" in head.headers):
+        # A fee that the head states is void if it was the app that broke off.
         what = f"ended early; at most {in_both_units(head.charged or offer.credits)}"
     else:
         what = f"{'replayed' if head.replayed else 'charged'} {in_both_units(head.charged)}"
+        what += f" for {usage_text(head.usage)}" if head.usage else ""
     call = f", call {head.call_id}" if head and head.call_id else ""
     _note(f"{offer.tool.name}: {what}{call}; {budget.remaining} credits left")
 

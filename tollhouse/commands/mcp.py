@@ -7,19 +7,14 @@ import click
 
 from tollhouse.bridge import Bridge, Stdio
 from tollhouse.commands.display import printable
-from tollhouse.commands.options import Connection, connection_options
+from tollhouse.commands.options import Connection, connection_options, max_price_option
 from tollhouse.manifest.money import pounds
 from tollhouse.wire.price import price_text
 
 
 @click.command()
 @click.argument("url")
-@click.option(
-    "--max-price",
-    type=click.IntRange(0),
-    metavar="CREDITS",
-    help="The most to pay for one call. Default: the budget.",
-)
+@max_price_option
 @click.option(
     "--budget",
     type=click.IntRange(0),

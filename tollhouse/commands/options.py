@@ -22,6 +22,12 @@ NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 Command = Callable[..., Any]
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+max_price_option = click.option(
+    "--max-price",
+    type=click.IntRange(0),
+    metavar="CREDITS",
+    help="The most to pay for one call. Default: the budget.",
+)
 policy_option = click.option(
     "--policy", type=FILE, help="What to accept: pinned measurements, or a publisher's key."
 )

@@ -91,9 +91,12 @@ class AppAnswer:
         self._stream = stream
         self._on_close: Callable[[bool], None] | None = on_close
         self._tail = b""
+        self._healthy = True  # whether every read has returned
 
     async def next_piece(self) -> bytes:
+        self._healthy = False
         piece = await self._stream.next_piece()
+        self._healthy = True
         self._tail = (self._tail + piece[-16:])[-16:]
         if not piece:
             self._end(complete=True)
@@ -108,6 +111,8 @@ class AppAnswer:
                         await self.next_piece()
         finally:
             self._end(complete=False)
+        if self._healthy:  # so that the budget is right for the next call
+            await self._stream.settled()
 
     def _end(self, *, complete: bool) -> None:
         self._stream.close()

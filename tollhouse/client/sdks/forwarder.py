@@ -76,15 +76,16 @@ class Forwarder:
         self._history: History[PaidCall] = History(time.monotonic)
         self._open: dict[PaidCall, Sending] = {}  # each wants or has a connection
         self._unclaimed: dict[PaidCall, asyncio.TimerHandle] = {}
+        self._reports: set[asyncio.Task[None]] = set()  # which wait for a metered fee
 
     async def close(self) -> None:
-        await self.client.close()
         sending = list(self._open.values())
         for call in list(self._unclaimed):
             self._open[call].cancel()
             self._give_up(call)
-        if sending:
-            await asyncio.wait(sending, timeout=1)
+        await self.client.close()
+        if ending := [*sending, *self._reports]:
+            await asyncio.wait(ending, timeout=1)
 
     async def forward(
         self,
@@ -198,7 +199,9 @@ class Forwarder:
         self._history.end(call, request, Fate.LOST if call.key else Fate.FAILED)
         return explain_refusal(refused)
 
-    def _closed(self, call: PaidCall, request: SdkRequest, answer: Head, complete: bool) -> None:
+    def _closed(
+        self, call: PaidCall, request: SdkRequest, answer: AsyncStream, complete: bool
+    ) -> None:
         del self._open[call]
         # Nobody leaves a document half read on purpose, as they may a stream.
         kind = answer.headers.get("Content-Type", "").partition(";")[0]
@@ -207,9 +210,17 @@ class Forwarder:
         self._history.end(call, request, paid_fate if call.key else Fate.FAILED)
         self._report(call, answer, complete=complete)
 
-    def _report(self, call: PaidCall, head: Head | None, *, complete: bool) -> None:
-        if call.key and call.offer:
-            self._on_charge(Charge(call.offer, head, complete))
+    def _report(self, call: PaidCall, answer: AsyncStream | None, *, complete: bool) -> None:
+        if not (call.key and call.offer):
+            return
+        charge = Charge(call.offer, answer, complete)
+        if answer and answer.pending:
+            task = asyncio.create_task(answer.settled())
+            self._reports.add(task)
+            task.add_done_callback(self._reports.discard)
+            task.add_done_callback(lambda _: self._on_charge(charge))
+        else:
+            self._on_charge(charge)
 
     async def _kept_to_origin(self, answer: AppAnswer, request: SdkRequest) -> Answer:
         """An SDK follows a redirect by itself, and would take the prompt and its key along."""

@@ -7,12 +7,11 @@ library that made it, and neither is imported here.
 import asyncio
 import functools
 import sys
-import weakref
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from tollhouse.client.errors import OutcomeUnknown
-from tollhouse.client.loop_thread import LoopThread
+from tollhouse.client.loop_thread import Blocking
 from tollhouse.client.options import Settings
 from tollhouse.client.sdks.answers import Answer
 from tollhouse.client.sdks.forwarder import Forwarder, TimedOut, Timeouts
@@ -46,23 +45,12 @@ class AsyncHttpxTransport(AsyncBaseTransport):
         )
 
 
-class HttpxTransport(BaseTransport):
+class HttpxTransport(Blocking, BaseTransport):
     """For `httpx2.Client(transport=…)`. It takes Client's arguments, and threads may share it."""
 
     def __init__(self, url: str, **settings: Unpack[Settings]) -> None:
         self._forwarder = Forwarder(url, **settings)
-        self._thread = LoopThread(self._forwarder.close)
-        self._stop = weakref.finalize(self, self._thread.stop)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._stop()
-        self._thread.join()
+        self._start(self._forwarder.close)
 
     def handle_request(self, request: Any) -> Any:
         exchange = _Exchange(request)
