@@ -16,9 +16,9 @@ RUN /opt/builder/bin/pip wheel -q --no-deps --no-build-isolation -w dist . \
  && /opt/builder/bin/pip --python /opt/tollhouse/bin/python install -q --no-deps dist/*.whl
 
 FROM ${BASE}
-# For the rule that keeps apps away from the engine's host.
+# For the rule that keeps apps away from the engine's host, and for Azure's evidence.
 RUN apt-get update -qq \
- && apt-get install -qq --no-install-recommends iptables \
+ && apt-get install -qq --no-install-recommends iptables tpm2-tools \
  && rm -rf /var/lib/apt/lists/*
 COPY --from=build /opt/tollhouse /opt/tollhouse
 ENV PATH=/opt/tollhouse/bin:$PATH

@@ -54,7 +54,7 @@ def test_any_altered_field_of_the_receipt_fails(name):
     bundle = new_bundle()
     header, payload, signature = bundle.receipt.split(".")
     document = json.loads(base64.urlsafe_b64decode(payload + "=="))
-    value = document[name]
+    value = document.get(name, "added")
     document[name] = value + 1 if isinstance(value, int) else value[:-2] + "00"
     forged = f"{header}.{b64u(msgspec.json.encode(document))}.{signature}"
     with pytest.raises(ReceiptError, match="altered"):

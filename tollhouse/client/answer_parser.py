@@ -65,7 +65,8 @@ class AnswerParser:
             raise ConnectionError(_TOO_LARGE)
         fields = self.trailers if self.status else self.headers
         if len(fields) == MAX_FIELDS:
-            raise ConnectionError(f"the answer has more than {MAX_FIELDS} headers")
+            many = f"the answer has more than {MAX_FIELDS} headers"
+            raise ConnectionError(_TOO_LARGE if self.status else many)
         fields.add(name.decode(), value.rstrip(b" \t").decode(errors="surrogateescape"))
 
     def on_headers_complete(self) -> None:
