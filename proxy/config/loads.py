@@ -14,6 +14,7 @@ from tollhouse.manifest.errors import ManifestError, quoted
 from tollhouse.manifest.model import Configure
 from tollhouse.manifest.oci import split_reference
 from tollhouse.proxy.config.settings import Count, Seconds, Section, Text
+from tollhouse.proxy.config.variables import MAX_NAMES, FromFile, about, value_problem
 
 # A name becomes a folder, a container name and a path segment, so it is safe as all three.
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
@@ -100,6 +101,7 @@ class Load(Section, frozen=True, omit_defaults=True):
     config_api: ConfigApi | None = None
     health_check: HealthCheck | None = None
     command: tuple[str, ...] = ()
+    env: dict[str, str | FromFile] = {}
     volumes: tuple[str, ...] = ()
     resources: Resources = Resources()
     egress: bool = True
@@ -112,6 +114,9 @@ class Load(Section, frozen=True, omit_defaults=True):
     max_fuel: Count | None = None
     max_seconds: Annotated[float, Meta(ge=0.001, le=86400)] | None = None
     max_concurrency: Annotated[int, Meta(ge=1, le=256)] | None = None
+
+    def __repr__(self) -> str:
+        return f"Load({self.name!r}, …)"
 
     @property
     def routed_hostname(self) -> str | None:
@@ -176,6 +181,10 @@ def load_from_config(entry: object, folder: Path) -> Load:
         name = entry.get("name") if isinstance(entry, dict) else None
         where = f"app {quoted(name)}" if isinstance(name, str) else "[[apps]]"
         raise LoadError(f"{where}: {error}") from error
+    files = {
+        n: FromFile(str(folder / v.file)) for n, v in load.env.items() if isinstance(v, FromFile)
+    }
+    load = replace(load, env=load.env | files)
     if load.wasm:
         return replace(load, wasm=str(folder / load.wasm))
     return replace(load, layout=str(folder / load.layout)) if load.layout else load
@@ -202,7 +211,11 @@ def load_from_request(document: object) -> Load:
     ):
         if isinstance(fields.get(key), dict):
             fields[key] = _stated(fields[key], section)
-    return _load(fields)
+    load = _load(fields)
+    for name, value in load.env.items():
+        if isinstance(value, FromFile):  # or a token could have any file of ours sent to its app
+            raise LoadError(f"{about(name)} can come from a file only in the config file")
+    return load
 
 
 def _stated(document: dict[str, Any], section: type[S]) -> dict[str, Any]:
@@ -217,6 +230,8 @@ def _stated(document: dict[str, Any], section: type[S]) -> dict[str, Any]:
 
 
 def _load(fields: object) -> Load:
+    if isinstance(fields, dict):
+        _check_env(fields.get("env", {}))
     try:
         load = msgspec.convert(fields, Load)
     except msgspec.ValidationError as error:
@@ -234,6 +249,16 @@ def _load(fields: object) -> Load:
             f"not {quoted(load.hostname)}"
         )
     return load
+
+
+def _check_env(env: object) -> None:
+    if not isinstance(env, dict) or len(env) > MAX_NAMES:
+        raise LoadError(f"`env` must map up to {MAX_NAMES} names to their values")
+    for name, value in env.items():
+        if not (isinstance(value, dict) and set(value) == {"file"}) and (
+            problem := value_problem(value)
+        ):
+            raise LoadError(f"{about(name)} {problem}")
 
 
 def _volume(text: str) -> Volume:

@@ -18,6 +18,7 @@ from tollhouse.proxy.config.loads import Load, LoadError
 from tollhouse.proxy.core.logs import log
 from tollhouse.proxy.core.tasks import Tasks, cancel, finish
 from tollhouse.proxy.launcher.deployment import Deployment, NeverHealthy
+from tollhouse.proxy.launcher.environment import admitted_variables
 from tollhouse.proxy.launcher.load_store import LoadStore, Record
 from tollhouse.proxy.launcher.runtimes.catalogue import Runtimes
 
@@ -41,6 +42,7 @@ class Attempt:
         self.load = load
         self.status = "pulling"
         self.error: str | None = None
+        self.deployment: Deployment | None = None  # once it is prepared
         self._progress: dict[str, int] | None = None
 
     def progress(self, downloaded: int, total: int) -> None:
@@ -65,6 +67,8 @@ class Attempt:
             entry["error"] = self.error
         if self._progress and self.status == "pulling":
             entry["pull_progress"] = self._progress
+        if self.deployment and self.deployment.ignored:
+            entry["ignored"] = self.deployment.ignored
         return entry
 
 
@@ -118,7 +122,7 @@ class AppSupervisor:
                 entry["awaiting_config"] = True
             if surfaces := serving.package.manifest.surfaces.describe():
                 entry["surfaces"] = surfaces
-            if ignored := serving.package.manifest.ignored:
+            if ignored := serving.ignored:
                 entry["ignored"] = ignored
         elif requested and not (requested.error and self.wanted):
             return entry | requested.describe()
@@ -242,8 +246,10 @@ class AppSupervisor:
         self._around.check_hostname(load)
         runtime = await self._around.runtimes.for_load(load)
         package = await runtime.prepare(load, attempt.progress)
-        attempt.status = "pending"
-        return Deployment(self._around.config, load, package, runtime, self.changed)
+        variables = await asyncio.to_thread(admitted_variables, load, package.manifest)
+        new = Deployment(self._around.config, load, package, variables, runtime, self.changed)
+        attempt.status, attempt.deployment = "pending", new
+        return new
 
     async def _swap(self, new: Deployment, requested: Attempt | None = None) -> None:
         self._around.check_hostname(new.load)  # again: another app may have taken it meanwhile

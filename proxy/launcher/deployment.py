@@ -7,6 +7,8 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from tollhouse.attestation.leaf import Workload
 from tollhouse.manifest.model import Configure, Manifest
 from tollhouse.manifest.served import serve_manifest
@@ -17,6 +19,7 @@ from tollhouse.proxy.core.apps import App
 from tollhouse.proxy.core.errors import AppFault
 from tollhouse.proxy.core.exchange import Answer, Backend, Request
 from tollhouse.proxy.core.logs import log
+from tollhouse.proxy.launcher.environment import Variables
 from tollhouse.proxy.launcher.load_store import Run, fingerprint
 from tollhouse.proxy.launcher.runtimes.base import Instance, Launch, Package, Runtime
 from tollhouse.proxy.launcher.self_routes import SelfRoutes
@@ -48,11 +51,14 @@ class Deployment:
         config: Config,
         load: Load,
         package: Package,
+        variables: Variables,
         runtime: Runtime,
         changed: Callable[[], Awaitable[None]],
     ) -> None:
         self.load = load
         self.package = package
+        self.ignored = package.manifest.ignored + variables.ignored
+        self._variables = variables
         self.run = self._new_run()
         self.instance: Instance | None = None
         self.down = False  # withdrawn from the workers, though it keeps its host name
@@ -187,7 +193,9 @@ class Deployment:
             self._close_self_routes()
 
     def _new_run(self) -> Run:
-        return Run(secrets.token_hex(6), secrets.token_hex(32), fingerprint(self.load))
+        # With the values that were read, so that a container with an outdated one is not adopted.
+        started = replace(self.load, env={**self._variables.values})
+        return Run(secrets.token_hex(6), secrets.token_hex(32), fingerprint(started))
 
     def _launch(self) -> Launch:
         auth = self._config.auth
@@ -203,7 +211,12 @@ class Deployment:
         if self.load.app_id:
             environment["PRIVASYS_APP_ID"] = self.load.app_id
         return Launch(
-            self.load, self.package, self.run.instance, environment, self._open_self_routes
+            self.load,
+            self.package,
+            self.run.instance,
+            environment,
+            self._open_self_routes,
+            self._variables,
         )
 
     async def _open_self_routes(self, ours: str, theirs: str) -> str:

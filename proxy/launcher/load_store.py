@@ -52,7 +52,7 @@ def fingerprint(load: Load) -> str:
 
 
 class LoadStore:
-    """Holds registry passwords and container tokens, so the file is for its owner alone."""
+    """Holds passwords, `env` values and container tokens, so the file is for its owner alone."""
 
     def __init__(self, state_dir: Path) -> None:
         """Blocks."""

@@ -39,9 +39,11 @@ class Engine:
         self.docker = docker.from_env()
         self._root = _root_file_system()
 
-    def publish(self, credits=5000, *, labels=None, padding=0, user=None):
+    def publish(self, credits=5000, *, labels=None, padding=0, user=None, env=(), changes=()):
         """Pushes an app, and returns its reference by digest. The engine keeps no copy."""
         document = {"tools": [tool(BROWSE, credits, name="browse")]}
+        if env:
+            document["x-privasys"] = {"env": env}
         labels = {LABEL: encode_label(document)} if labels is None else labels
         repository = f"{self.registry}/app-{secrets.token_hex(4)}"
         root = _root_file_system(secrets.token_bytes(padding)) if padding else self._root
@@ -50,6 +52,7 @@ class Engine:
             f'CMD ["sh", "-c", "{SERVE}"]',
             *([f"USER {user}"] if user else []),
             *(f"LABEL {key}={value}" for key, value in labels.items()),
+            *changes,
         ]
         api = self.docker.api
         api.import_image_from_data(root, repository, "latest", changes=changes)

@@ -12,6 +12,7 @@ from typing import Literal, Protocol
 from tollhouse.manifest.model import Manifest
 from tollhouse.proxy.config.loads import Load
 from tollhouse.proxy.core.apps import Target
+from tollhouse.proxy.launcher.environment import Variables
 
 Progress = Callable[[int, int], None]  # bytes downloaded, bytes in all
 Stream = Literal["stdout", "stderr"]
@@ -35,9 +36,10 @@ class Launch:
     load: Load
     package: Package
     instance: str
-    environment: Mapping[str, str]
+    environment: Mapping[str, str]  # our own variables
     # Serves the app's own two routes at (our address), to (its address) alone; gives their URL.
     open_self_routes: Callable[[str, str], Awaitable[str]]
+    variables: Variables = field(default_factory=Variables)  # the load's
 
 
 class Instance(Protocol):

@@ -181,7 +181,7 @@ class DockerRuntime:
 
     def _container(self, launch: Launch, link: Link) -> Container:
         release = partial(self._release, launch)
-        return Container(self._engine, launch.load, link, self._settings.stop_seconds, release)
+        return Container(self._engine, launch, link, self._settings.stop_seconds, release)
 
     def _labels(self, app: str, instance: str) -> dict[str, str]:
         return {_MANAGER: self._manager_id, _APP: app, _INSTANCE: instance}

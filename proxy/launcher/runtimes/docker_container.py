@@ -8,7 +8,7 @@ from docker.errors import NotFound
 from docker.types import LogConfig, Mount
 
 from tollhouse.proxy.backends.http.pool import HttpTarget
-from tollhouse.proxy.config.loads import Load, LoadError, Probe
+from tollhouse.proxy.config.loads import LoadError, Probe
 from tollhouse.proxy.config.settings import Containers
 from tollhouse.proxy.core.apps import Target
 from tollhouse.proxy.launcher.health import answers
@@ -40,7 +40,11 @@ def create_container(
         image["Id"],
         name=link.name,
         command=list(load.command) or None,
-        environment={**launch.environment, "PRIVASYS_MANAGER_URL": manager_url},
+        environment={
+            **launch.variables.values,
+            **launch.environment,
+            "PRIVASYS_MANAGER_URL": manager_url,
+        },
         use_config_proxy=False,  # the operator's proxy settings may hold a password
         labels=dict(labels),
         healthcheck={"test": ["NONE"]},
@@ -81,14 +85,15 @@ class Container:
     def __init__(
         self,
         engine: Engine,
-        load: Load,
+        launch: Launch,
         link: Link,
         stop_seconds: int,
         clear_away: Callable[[], Awaitable[None]],
     ) -> None:
-        self.target: Target = HttpTarget(link.app_address, load.port)
+        self.target: Target = HttpTarget(link.app_address, launch.load.port)
         self._engine = engine
-        self._load = load
+        self._load = launch.load
+        self._variables = launch.variables
         self._name = link.name
         self._address = link.app_address
         self._stop_seconds = stop_seconds
@@ -148,10 +153,11 @@ class Container:
 
     def _output(self, client: APIClient, stream: Stream, lines: int | None = None) -> bytes | None:
         with if_present():
-            return client.logs(
+            output = client.logs(
                 self._name,
                 stdout=stream == "stdout",
                 stderr=stream == "stderr",
                 tail=lines or "all",
             )
+            return self._variables.hidden_in(output)  # before any cut, which could split a value
         return None

@@ -49,12 +49,21 @@ def checked(**fields):
         ({"resources": {"memory_mb": -1}}, "`resources.memory_mb`"),
         ({"upstream": "http://127.0.0.1:1"}, "only in the config file"),
         ({"layout": "/etc"}, "only in the config file"),
+        ({"env": ["KEY=sesame"]}, "`env` must map"),
+        ({"env": {f"A{n}": "" for n in range(257)}}, "up to 256 names"),
+        ({"env": {"WORKERS": 4}}, '"WORKERS" must be a string'),
+        ({"env": {"KEY=sesame": None}}, '"KEY" must be a string'),
+        ({"env": {"KEY": "sesame\0"}}, '"KEY" cannot hold a NUL'),
+        ({"env": {"KEY": "sesame" * 11_000}}, '"KEY" is longer than 65536 bytes'),
+        ({"env": {"KEY": {"sesame": 1}}}, '"KEY" must be a string'),
+        ({"env": {"KEY": {"file": "key.txt"}}}, "only in the config file"),
         ({"allowed_callers": [{"app_id": "x"}]}, "mutual RA-TLS"),
     ],
 )
 def test_a_bad_request_is_refused_with_its_cause(fields, complaint):
-    with pytest.raises(LoadError, match=complaint):
+    with pytest.raises(LoadError, match=complaint) as refusal:
         checked(**fields)
+    assert "sesame" not in str(refusal.value)
 
 
 def test_a_request_may_have_unknown_fields_and_the_zero_values_of_go():
@@ -97,6 +106,7 @@ def test_a_layout_is_relative_to_the_config_file():
 
 def test_a_password_is_not_in_a_printed_load():
     assert "sesame" not in repr(checked(registry_auth={"username": "u", "password": "sesame"}))
+    assert "sesame" not in repr(checked(env={"KEY": "sesame"}))
 
 
 ANY_JSON = st.recursive(
