@@ -80,7 +80,7 @@ class Calls:
                 return
             raise
 
-        lines = header_lines(request, credentials, caller, role)
+        lines = header_lines(app, request, credentials, caller, role)
         try:
             if tool and context.price and caller.payer:
                 await self._seller.sell(

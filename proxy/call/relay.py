@@ -1,8 +1,10 @@
 """What passes between the caller and the app: our word on the request, and the answer."""
 
+import hmac
 from collections.abc import Awaitable
 from functools import lru_cache
 
+from tollhouse.proxy.core.apps import App
 from tollhouse.proxy.core.caller import Caller
 from tollhouse.proxy.core.exchange import Answer, Reply, Request
 from tollhouse.wire.headers import Headers
@@ -13,14 +15,18 @@ from tollhouse.wire.sizes import KIB
 HELD_BYTES = 256 * KIB
 
 
-def header_lines(request: Request, credentials: bytes, caller: Caller, role: str | None) -> bytes:
+def header_lines(
+    app: App, request: Request, credentials: bytes, caller: Caller, role: str | None
+) -> bytes:
     """What the app is sent: the caller's headers that may pass, then what we assert."""
     peer = request.peer
-    lines = b"%b%bX-Forwarded-Host: %b\r\n%b" % (
+    subject = caller.payer or caller.asserted
+    lines = b"%b%bX-Forwarded-Host: %b\r\n%b%b" % (
         request.passed,
         credentials,
         request.fields[b"host"],
         _arrival(peer.address, request.leg, peer.attestation),
+        _pseudonym(app.caller_key, subject) if subject else b"",
     )
     if caller.asserted:
         lines += f"X-Privasys-Sub: {caller.asserted}\r\n".encode()
@@ -40,6 +46,13 @@ def _arrival(address: str, leg: str, attestation: str) -> bytes:
         f"X-Forwarded-For: {address}\r\nX-Forwarded-Proto: https\r\n"
         f"X-Privasys-Transport: {leg}\r\nX-Privasys-Attestation: {tag}\r\n"
     ).encode()
+
+
+@lru_cache(maxsize=16384)
+def _pseudonym(key: bytes, subject: str) -> bytes:
+    """Keyed, so that an app can neither try subjects against it nor compare it with another's."""
+    digest = hmac.digest(key, subject.encode(), "sha256")
+    return b"X-Tollhouse-Caller: %b\r\n" % digest[:16].hex().encode()
 
 
 def presented(request: Request, reply: Reply) -> Reply:

@@ -1,6 +1,6 @@
 """A loaded app as the workers see it: immutable, and swapped whole by a load."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from tollhouse.attestation.leaf import Workload
@@ -28,5 +28,6 @@ class App:
     workload: Workload  # what the leaf says
     configure: Configure | None  # the label's gate, or else the load's
     target: Target
+    caller_key: bytes = field(repr=False)  # turns a subject into this app's name for them
     awaiting_config: bool = False
     frozen: str | None = None  # the reason

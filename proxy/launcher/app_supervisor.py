@@ -21,6 +21,7 @@ from tollhouse.proxy.launcher.deployment import Deployment, NeverHealthy
 from tollhouse.proxy.launcher.environment import admitted_variables
 from tollhouse.proxy.launcher.load_store import LoadStore, Record
 from tollhouse.proxy.launcher.runtimes.catalogue import Runtimes
+from tollhouse.proxy.launcher.tenure import tenure_after
 
 _LONGEST_BACKOFF = 30.0  # seconds between restarts; an app that lives this long starts afresh
 
@@ -282,6 +283,8 @@ class AppSupervisor:
             await new.pause(self.frozen is not None)
             store, old = self._around.store, self.serving
             stored = copy.copy(store.records.get(self.name))
+            tenure = tenure_after(store.tenures.get(self.name), new.load)
+            new.caller_key = store.caller_key(self.name, tenure, self._around.config.auth.issuer)
             before = old, self.wanted, self.revival
             if requested:
                 record = Record(new.load, entry=self._entry, frozen=self.frozen, run=new.run)
@@ -294,6 +297,7 @@ class AppSupervisor:
                 self.serving, self.wanted, self.revival = before
                 await store.replace(self.name, stored)
                 raise
+            store.tenures[self.name] = tenure
             if self.requested is requested:
                 self.requested = None
         log("app_loaded", app=self.name, image=new.package.reference)
@@ -343,7 +347,7 @@ class AppSupervisor:
         return self._around.store.records.setdefault(self.name, Record(entry=self._entry))
 
     async def _save_if_possible(self) -> None:
-        """For what only adoption needs. Without it, the app is replaced after a crash."""
+        """For what a restart can do without: it replaces the app, and works out its tenure."""
         try:
             await self._around.store.save()
         except LoadError as error:

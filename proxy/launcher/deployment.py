@@ -63,6 +63,7 @@ class Deployment:
         self.instance: Instance | None = None
         self.down = False  # withdrawn from the workers, though it keeps its host name
         self.paused = False
+        self.caller_key = b""  # given as it takes over the name
         # Only a fresh load is unloaded for never being healthy. After a restart, an app that is
         # waiting for its owner must not be lost for good.
         self.on_trial = False
@@ -125,6 +126,7 @@ class Deployment:
             ),
             configure=self.configure,
             target=instance.target if instance else Nowhere(),
+            caller_key=self.caller_key,
             awaiting_config=self.awaiting_config,
             frozen=frozen or (None if instance else "restarting"),
         )

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import hmac
 import os
 import secrets
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from msgspec import Struct
 from tollhouse.proxy.config.loads import Load, LoadError
 from tollhouse.proxy.core.files import write_durably
 from tollhouse.proxy.core.logs import log
+from tollhouse.proxy.launcher.tenure import Tenure
 
 VERSION = 1
 
@@ -42,9 +44,10 @@ class _Version(Struct):
 
 
 class _Document(_Version):
-    manager: str
+    manager: str  # random and secret: only hashes of it leave this file
     apps: dict[str, Record]
     runtimes: set[str] = set()  # those ever used, which may have something to clear up
+    tenures: dict[str, Tenure] = {}  # by name. Like volumes, they outlive an unload.
 
 
 def fingerprint(load: Load) -> str:
@@ -62,6 +65,7 @@ class LoadStore:
         self._document = self._read()
         self.records = self._document.apps
         self.runtimes = self._document.runtimes
+        self.tenures = self._document.tenures
         # With the path mixed in, a copy of the state directory does not claim our containers.
         identity = self._document.manager.encode() + os.fsencode(state_dir.resolve())
         self.manager_id = hashlib.sha256(identity).hexdigest()[:16]
@@ -82,6 +86,11 @@ class LoadStore:
                 log("app_stays_unloaded", app=name)
                 del loads[name]
         return list(loads.values())
+
+    def caller_key(self, name: str, tenure: Tenure, issuer: str) -> bytes:
+        """With the issuer, because another one may give the same subject to someone else."""
+        scope = msgspec.json.encode(("callers", name, tenure.began_as, issuer))
+        return hmac.digest(self._document.manager.encode(), scope, "sha256")
 
     def adoptable(self) -> set[str]:
         return {record.run.instance for record in self.records.values() if record.run}
