@@ -31,8 +31,10 @@ _SINGLE = frozenset(
     b" transfer-encoding user-agent".split()
 )
 # An app would take these for our word, or would route by them instead of the path that we priced.
+# gunicorn takes SCRIPT_NAME and PATH_INFO from a proxy that it trusts, as it does us.
 _FORGED = re.compile(
-    rb"forwarded|x-(original-url|rewrite-url|real-ip|(billing|forwarded|tollhouse)-.*"
+    rb"forwarded|script-name|path-info"
+    rb"|x-(original-url|rewrite-url|real-ip|(billing|forwarded|tollhouse)-.*"
     rb"|privasys-(sub|sub-via|transport|email|name|attestation|attestation-level"
     rb"|configure-authorized|spend|spend-proof|peer-.*|voucher-(jti|provider|claims|rp-id)))"
 )

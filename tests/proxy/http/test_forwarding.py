@@ -94,6 +94,8 @@ FORGED = [
     "X-Forwarded-Host",
     "X-Forwarded-Proto",
     "Forwarded",
+    "SCRIPT-NAME",
+    "PATH-INFO",
     "TE",
 ]
 
