@@ -101,10 +101,11 @@ class Load(Section, frozen=True, omit_defaults=True):
     config_api: ConfigApi | None = None
     health_check: HealthCheck | None = None
     command: tuple[str, ...] = ()
-    env: dict[str, str | FromFile] = {}
+    env: dict[str, str | FromFile] = msgspec.field(default_factory=dict)
     volumes: tuple[str, ...] = ()
     resources: Resources = Resources()
     egress: bool = True
+    init: bool = True
     sealed_billing: Literal["strict", "compat"] = "strict"
     registry_auth: RegistryAuth | None = None
     layout: Text | None = None
@@ -224,8 +225,8 @@ def _stated(document: dict[str, Any], section: type[S]) -> dict[str, Any]:
         key: value
         for key, value in document.items()
         if key in section.__struct_fields__
-        # `egress` defaults to true, so a 0 or "" there must be refused and not read as unset.
-        and (value is not None if key == "egress" else value not in (None, "", 0))
+        # These default to true, so a 0 or "" there must be refused and not read as unset.
+        and (value is not None if key in ("egress", "init") else value not in (None, "", 0))
     }
 
 

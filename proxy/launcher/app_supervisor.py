@@ -68,6 +68,8 @@ class Attempt:
             entry["error"] = self.error
         if self._progress and self.status == "pulling":
             entry["pull_progress"] = self._progress
+        if self.deployment and self.deployment.waiting and self.status == "pending":
+            entry["waiting"] = self.deployment.waiting
         if self.deployment and self.deployment.ignored:
             entry["ignored"] = self.deployment.ignored
         return entry
@@ -88,7 +90,7 @@ class AppSupervisor:
         self._around = surroundings
         self._turn = asyncio.Lock()
         self._freezing = asyncio.Lock()
-        self._loads: set[asyncio.Task[None]] = set()
+        self._loads: dict[asyncio.Task[None], Attempt] = {}
         self._retiring = Tasks()
         self._keeper: asyncio.Task[None] | None = None
 
@@ -100,6 +102,12 @@ class AppSupervisor:
     @property
     def loading(self) -> bool:
         return bool(self._loads)
+
+    @property
+    def loads(self) -> list[Load]:
+        """The one that stands, those on their way, and a failed one that may be tried again."""
+        attempts = filter(None, (self.requested, self.revival, *self._loads.values()))
+        return [load for load in (self.wanted, *(each.load for each in attempts)) if load]
 
     @property
     def hostnames(self) -> set[str | None]:
@@ -148,8 +156,8 @@ class AppSupervisor:
     def request(self, load: Load) -> None:
         self.requested = Attempt(load)
         task = asyncio.create_task(self._load(self.requested))
-        self._loads.add(task)
-        task.add_done_callback(self._loads.discard)
+        self._loads[task] = self.requested
+        task.add_done_callback(self._loads.pop)
 
     async def freeze(self, reason: str | None) -> None:
         async with self._freezing:

@@ -19,12 +19,15 @@ from tollhouse.proxy.core.apps import App
 from tollhouse.proxy.core.errors import AppFault
 from tollhouse.proxy.core.exchange import Answer, Backend, Request
 from tollhouse.proxy.core.logs import log
+from tollhouse.proxy.core.tasks import cancel
 from tollhouse.proxy.launcher.environment import Variables
 from tollhouse.proxy.launcher.load_store import Run, fingerprint
 from tollhouse.proxy.launcher.runtimes.base import Instance, Launch, Package, Runtime
 from tollhouse.proxy.launcher.self_routes import SelfRoutes
 
 _UNCHECKED = HealthCheck(interval_seconds=1)  # an app with no check need only accept connections
+_FIRST_LOOK_SECONDS = 1  # before a slow start is looked into
+_LONGEST_BETWEEN_LOOKS = 15
 
 
 class NeverHealthy(LoadError):
@@ -68,6 +71,7 @@ class Deployment:
         # waiting for its owner must not be lost for good.
         self.on_trial = False
         self.health = "running"
+        self.waiting: str | None = None  # what a slow start has yet to do, and why
         self._config = config
         self._runtime = runtime
         self._changed = changed
@@ -148,6 +152,8 @@ class Deployment:
         limit = self._readiness_limit() or self._config.containers.start_seconds
         # An app may well fail its health check until its owner has configured it.
         health = check is not None and self.configure is None
+        goal = "pass its health check" if health else f"listen on 0.0.0.0:{self.load.port}"
+        looking = asyncio.create_task(self._look_into(instance, goal))
         try:
             async with asyncio.timeout(limit):
                 while not await instance.responds(health=health):
@@ -155,8 +161,11 @@ class Deployment:
                         raise LoadError(f"the app {how} before it was ready")
                     await asyncio.sleep(min(0.5, 0.01 + self._age() / 10))
         except TimeoutError:
-            goal = "pass its health check" if health else f"listen on 0.0.0.0:{self.load.port}"
-            raise LoadError(f"the app did not {goal} within {limit:g} s") from None
+            await cancel([looking])
+            missed = f"the app did not {goal} within {limit:g} s"
+            raise LoadError(await _explained(missed, instance)) from None
+        finally:
+            looking.cancel()
         if health:
             self.health = "healthy"
 
@@ -176,7 +185,8 @@ class Deployment:
                     self._note("unhealthy")
                 limit = self._readiness_limit()
                 if limit and self.on_trial and self._age() > limit:
-                    raise NeverHealthy(f"the app did not pass its health check within {limit:g} s")
+                    missed = f"the app did not pass its health check within {limit:g} s"
+                    raise NeverHealthy(await _explained(missed, instance))
             await asyncio.sleep(check.interval_seconds)
         return "was stopped"
 
@@ -193,6 +203,12 @@ class Deployment:
                 await self.instance.stop()
         finally:
             self._close_self_routes()
+
+    async def _look_into(self, instance: Instance, goal: str) -> None:
+        """It only reports: an entry point may well listen on loopback first, while it sets up."""
+        while True:
+            await asyncio.sleep(min(max(self._age(), _FIRST_LOOK_SECONDS), _LONGEST_BETWEEN_LOOKS))
+            self.waiting = await _explained(f"the app has yet to {goal}", instance)
 
     def _new_run(self) -> Run:
         # With the values that were read, so that a container with an outdated one is not adopted.
@@ -242,6 +258,11 @@ class Deployment:
         if health != self.health:
             log("app_health", app=self.load.name, status=health)
             self.health = health
+
+
+async def _explained(problem: str, instance: Instance) -> str:
+    obstacle = await instance.obstacle()
+    return f"{problem}: {obstacle}" if obstacle else problem
 
 
 def _configure_gate(manifest: Manifest, load: Load) -> Configure | None:

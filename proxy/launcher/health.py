@@ -6,27 +6,35 @@ import re
 from tollhouse.proxy.config.loads import Probe
 
 # A redirect counts as an answer and is never followed, or an app could aim us at any address.
-_WELL = re.compile(rb"HTTP/1\.[01] [23]\d\d")
+_WELL = range(200, 400)
+_STATUS = re.compile(rb"HTTP/1\.[01] (\d{3})")
+
+CLOSED = "its port takes no connection"
 
 
-async def answers(host: str, probe: Probe, timeout: float) -> bool:
+async def complaint(host: str, probe: Probe, timeout: float) -> str | None:
+    """None if it is well."""
+    connected = False
     try:
         async with asyncio.timeout(timeout):
             reader, writer = await asyncio.open_connection(host, probe.port)
+            connected = True
             try:
                 if probe.path is None:
-                    return True
+                    return None
                 writer.write(
                     f"GET {probe.path} HTTP/1.1\r\nHost: localhost:{probe.port}\r\n"
                     "Connection: close\r\n\r\n".encode()
                 )
-                well = _WELL.match(await reader.readline()) is not None
+                found = _STATUS.match(await reader.readline())
                 await _let_finish(reader)
-                return well
             finally:
                 writer.close()
     except (OSError, ValueError):  # a time-out is an OSError; an endless line is a ValueError
-        return False
+        return "it does not answer" if connected else CLOSED
+    if found is None:
+        return "it does not speak plain HTTP/1"
+    return None if int(found[1]) in _WELL else f"it answers {found[1].decode()}"
 
 
 async def _let_finish(reader: asyncio.StreamReader) -> None:

@@ -32,7 +32,7 @@ class Launcher:
     async def start(self) -> None:
         """Raises LoadError, with nothing left running, if an app in the config cannot be loaded."""
         store = await asyncio.to_thread(LoadStore, Path(self._config.state_dir))
-        runtimes = Runtimes(self._config, store)
+        runtimes = Runtimes(self._config, store, self._needed_images)
         self._around = Surroundings(
             self._config, store, runtimes, self._publish, self._workers.drain, self._check_hostname
         )
@@ -88,6 +88,11 @@ class Launcher:
         if self._published is None or any(supervisor.loading for supervisor in supervisors):
             return None
         return [supervisor.wanted for supervisor in supervisors if supervisor.wanted]
+
+    def _needed_images(self) -> set[str] | None:
+        if self._published is None:
+            return None
+        return {load.image for supervisor in self.supervisors.values() for load in supervisor.loads}
 
     async def _loaded(self, supervisor: AppSupervisor) -> None:
         await supervisor.settled.wait()

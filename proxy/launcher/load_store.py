@@ -48,6 +48,7 @@ class _Document(_Version):
     apps: dict[str, Record]
     runtimes: set[str] = set()  # those ever used, which may have something to clear up
     tenures: dict[str, Tenure] = {}  # by name. Like volumes, they outlive an unload.
+    pulled: set[str] = set()  # the images that are ours to remove
 
 
 def fingerprint(load: Load) -> str:
@@ -66,6 +67,7 @@ class LoadStore:
         self.records = self._document.apps
         self.runtimes = self._document.runtimes
         self.tenures = self._document.tenures
+        self.pulled = self._document.pulled
         # With the path mixed in, a copy of the state directory does not claim our containers.
         identity = self._document.manager.encode() + os.fsencode(state_dir.resolve())
         self.manager_id = hashlib.sha256(identity).hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""Whose app a name is, so that it knows its callers again and a stranger under that name does not."""
+"""Who holds an app's name: they know its callers again, and a stranger who takes it does not."""
 
 from msgspec import Struct
 

@@ -39,14 +39,15 @@ class Engine:
         self.docker = docker.from_env()
         self._root = _root_file_system()
 
-    def publish(self, credits=5000, *, labels=None, padding=0, user=None, env=(), changes=()):
+    def publish(
+        self, credits=5000, *, labels=None, padding=0, user=None, env=(), changes=(), files=None
+    ):
         """Pushes an app, and returns its reference by digest. The engine keeps no copy."""
         document = {"tools": [tool(BROWSE, credits, name="browse")]}
         if env:
             document["x-privasys"] = {"env": env}
         labels = {LABEL: encode_label(document)} if labels is None else labels
-        repository = f"{self.registry}/app-{secrets.token_hex(4)}"
-        root = _root_file_system(secrets.token_bytes(padding)) if padding else self._root
+        files = {"padding": secrets.token_bytes(padding)} if padding else files
         changes = [
             f"ENV EDITION={credits} PATH=/bin BUILD={secrets.token_hex(4)}",
             f'CMD ["sh", "-c", "{SERVE}"]',
@@ -54,6 +55,11 @@ class Engine:
             *(f"LABEL {key}={value}" for key, value in labels.items()),
             *changes,
         ]
+        return self.push(_root_file_system(files) if files else self._root, changes)
+
+    def push(self, root, changes):
+        """`root` is a tar archive, and `changes` are lines of a Dockerfile."""
+        repository = f"{self.registry}/app-{secrets.token_hex(4)}"
         api = self.docker.api
         api.import_image_from_data(root, repository, "latest", changes=changes)
         events = list(api.push(repository, "latest", stream=True, decode=True))
@@ -84,14 +90,14 @@ def address_of(container):
     return network["IPAddress"]
 
 
-def _root_file_system(padding=b""):
+def _root_file_system(more=None):
     files = {
         "bin/busybox": Path(busybox()).read_bytes(),
         "www/index.html": b"free",
         "www/healthz": b"ok",
         "www/cgi-bin/browse": _BROWSE.encode(),
         "www/cgi-bin/configure": _BROWSE.encode(),
-        "padding": padding,
+        **(more or {}),
     }
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w") as tar:

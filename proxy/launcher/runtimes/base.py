@@ -50,6 +50,9 @@ class Instance(Protocol):
     async def responds(self, *, health: bool) -> bool:
         """Whether it accepts calls or, with `health`, passes the load's health check."""
 
+    async def obstacle(self) -> str | None:
+        """Why it last failed to respond, if that can be told. This may take a second."""
+
     async def ended(self) -> str | None:
         """How it ended, or None if it is not known to have."""
 

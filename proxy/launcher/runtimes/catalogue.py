@@ -1,6 +1,7 @@
 """Chooses the runtime for a load, and imports each only when it is first needed."""
 
 import asyncio
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from tollhouse.proxy.config.file import Config
@@ -11,9 +12,12 @@ from tollhouse.proxy.launcher.runtimes.development import DevelopmentRuntime
 
 
 class Runtimes:
-    def __init__(self, config: Config, store: LoadStore) -> None:
+    def __init__(
+        self, config: Config, store: LoadStore, needed_images: Callable[[], Collection[str] | None]
+    ) -> None:
         self._config = config
         self._store = store
+        self._needed_images = needed_images
         self._opened: dict[str, Runtime] = {}
         self._opening = asyncio.Lock()
 
@@ -42,7 +46,7 @@ class Runtimes:
         if kind == "docker":
             from tollhouse.proxy.launcher.runtimes.docker import DockerRuntime
 
-            return DockerRuntime(self._config, self._store.manager_id, self._store.adoptable)
+            return DockerRuntime(self._config, self._store, self._needed_images)
         if kind == "wasm":
             from tollhouse.proxy.launcher.runtimes.wasm import WasmRuntime
 

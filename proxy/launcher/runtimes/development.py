@@ -8,7 +8,7 @@ from tollhouse.proxy.backends.http.pool import HttpTarget
 from tollhouse.proxy.config.loads import Load
 from tollhouse.proxy.config.settings import Limits
 from tollhouse.proxy.core.apps import Target
-from tollhouse.proxy.launcher.health import answers
+from tollhouse.proxy.launcher.health import complaint
 from tollhouse.proxy.launcher.runtimes.base import Launch, Package, Progress, Stream
 from tollhouse.proxy.launcher.runtimes.images import image_package
 
@@ -48,7 +48,10 @@ class Upstream:
         if not (health and check):
             return True
         probe = self._load.probe()._replace(port=self._port)
-        return await answers(self._host, probe, check.timeout_seconds)
+        return await complaint(self._host, probe, check.timeout_seconds) is None
+
+    async def obstacle(self) -> None:
+        return None
 
     async def ended(self) -> None:
         return None

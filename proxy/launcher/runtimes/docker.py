@@ -7,7 +7,7 @@ failed start, a crash, or a call that the engine finished after we had given up 
 
 import asyncio
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from typing import Any, cast
@@ -19,6 +19,7 @@ from tollhouse.proxy.config.file import Config
 from tollhouse.proxy.config.loads import Load, LoadError
 from tollhouse.proxy.core.logs import log
 from tollhouse.proxy.core.tasks import cancel, finish
+from tollhouse.proxy.launcher.load_store import LoadStore
 from tollhouse.proxy.launcher.runtimes.base import Launch, Package, Progress
 from tollhouse.proxy.launcher.runtimes.docker_container import (
     Container,
@@ -27,6 +28,7 @@ from tollhouse.proxy.launcher.runtimes.docker_container import (
 )
 from tollhouse.proxy.launcher.runtimes.docker_engine import Engine, if_present
 from tollhouse.proxy.launcher.runtimes.docker_firewall import Firewall
+from tollhouse.proxy.launcher.runtimes.docker_images import Images
 from tollhouse.proxy.launcher.runtimes.docker_networks import (
     Link,
     Networks,
@@ -35,7 +37,6 @@ from tollhouse.proxy.launcher.runtimes.docker_networks import (
     remove_network,
 )
 from tollhouse.proxy.launcher.runtimes.docker_place import Place, find_place
-from tollhouse.proxy.launcher.runtimes.docker_pull import fetch_image
 from tollhouse.proxy.launcher.runtimes.images import image_package
 from tollhouse.proxy.launcher.runtimes.volumes import app_directory, make_volume, volume_path
 
@@ -46,13 +47,16 @@ _SWEEP_SECONDS = 30
 
 
 class DockerRuntime:
-    def __init__(self, config: Config, manager_id: str, adoptable: Callable[[], set[str]]) -> None:
+    def __init__(
+        self, config: Config, store: LoadStore, needed_images: Callable[[], Collection[str] | None]
+    ) -> None:
         self._config = config
         self._settings = settings = config.containers
-        self._manager_id = manager_id
-        self._adoptable = adoptable
+        self._manager_id = store.manager_id
+        self._adoptable = store.adoptable
         self._engine = Engine(settings.engine_seconds)
-        bridge_prefix = f"th{manager_id[:6]}"
+        self._images = Images(self._engine, store, settings.pull_stall_seconds, needed_images)
+        bridge_prefix = f"th{store.manager_id[:6]}"
         helper = secrets.token_hex(6)
         self._held = {helper}
         self._released: set[str] = set()  # adoptable by the store's account, but since stopped
@@ -67,13 +71,14 @@ class DockerRuntime:
         self._settling = asyncio.Lock()
         self._sweeping: dict[str, asyncio.Lock] = {}
         self._sweeper: asyncio.Task[None] | None = None
+        self._sweep_due = asyncio.Event()
 
     def open(self) -> None:
         self._sweeper = asyncio.create_task(self._sweep_now_and_then())
 
     async def prepare(self, load: Load, progress: Progress) -> Package:
         await asyncio.to_thread(self._check_volumes, load)
-        image = await fetch_image(self._engine, load, progress, self._settings.pull_stall_seconds)
+        image = await self._images.fetch(load, progress)
         package = await image_package(load, image_labels(image), self._config.limits, image)
         await self._settle()
         return package
@@ -181,7 +186,8 @@ class DockerRuntime:
 
     def _container(self, launch: Launch, link: Link) -> Container:
         release = partial(self._release, launch)
-        return Container(self._engine, launch, link, self._settings.stop_seconds, release)
+        labels = self._labels("", launch.instance)  # of any helper
+        return Container(self._engine, launch, link, labels, self._settings.stop_seconds, release)
 
     def _labels(self, app: str, instance: str) -> dict[str, str]:
         return {_MANAGER: self._manager_id, _APP: app, _INSTANCE: instance}
@@ -190,12 +196,17 @@ class DockerRuntime:
         self._held.discard(launch.instance)
         self._released = (self._released | {launch.instance}) & self._adoptable()
         await self._sweep(launch.load.name)
+        self._sweep_due.set()  # for its image
 
     async def _sweep_now_and_then(self) -> None:
         while True:
+            self._sweep_due.clear()
             with suppress(LoadError):  # an app that needs the engine reports its absence
                 await self._sweep_all()
-            await asyncio.sleep(_SWEEP_SECONDS)
+                await self._images.remove_unneeded()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_SWEEP_SECONDS):
+                    await self._sweep_due.wait()
 
     async def _sweep_all(self) -> None:
         containers, networks = await self._orphans()

@@ -1,6 +1,10 @@
 """One app container: how it is confined, and what can be asked of it once it runs."""
 
+import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import PurePosixPath
 from typing import Any, get_args
 
 from docker import APIClient
@@ -8,11 +12,12 @@ from docker.errors import NotFound
 from docker.types import LogConfig, Mount
 
 from tollhouse.proxy.backends.http.pool import HttpTarget
-from tollhouse.proxy.config.loads import LoadError, Probe
+from tollhouse.proxy.config.loads import Load, LoadError, Probe
 from tollhouse.proxy.config.settings import Containers
 from tollhouse.proxy.core.apps import Target
-from tollhouse.proxy.launcher.health import answers
+from tollhouse.proxy.launcher.health import CLOSED, complaint
 from tollhouse.proxy.launcher.runtimes.base import Launch, Stream
+from tollhouse.proxy.launcher.runtimes.docker_diagnosis import cause_of_exit, where_it_listens
 from tollhouse.proxy.launcher.runtimes.docker_engine import Engine, if_present
 from tollhouse.proxy.launcher.runtimes.docker_networks import Link
 from tollhouse.wire.sizes import KIB, MIB
@@ -20,6 +25,12 @@ from tollhouse.wire.sizes import KIB, MIB
 _CONNECT_SECONDS = 1
 _KEPT_LOG_BYTES = 64 * KIB
 _DECLARING_LABELS = "org.privasys."
+# Docker's defaults, with which entry points chown their data and change user. Not NET_RAW, with
+# which an app could forge its address, nor MKNOD and SETFCAP, whose files would outlast it.
+_CAPABILITIES = (
+    "AUDIT_WRITE CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETGID SETPCAP SETUID"
+    " SYS_CHROOT"
+).split()
 
 
 def create_container(
@@ -44,6 +55,7 @@ def create_container(
             **launch.variables.values,
             **launch.environment,
             "PRIVASYS_MANAGER_URL": manager_url,
+            "FORWARDED_ALLOW_IPS": link.manager_address,  # whom uvicorn and gunicorn believe
         },
         use_config_proxy=False,  # the operator's proxy settings may hold a password
         labels=dict(labels),
@@ -54,8 +66,12 @@ def create_container(
             # Engines before 26 would relay its DNS queries from the host, a way out for data.
             dns=None if load.egress else ["127.0.0.1"],
             cap_drop=["ALL"],
+            cap_add=_CAPABILITIES,
             security_opt=["no-new-privileges"],
             ipc_mode="private",
+            init=_needs_init(load, image),
+            # What it holds counts as the app's memory, so it needs no limit of its own.
+            shm_size=memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
             mounts=list(mounts),
             pids_limit=settings.processes,
             mem_limit=memory or None,
@@ -70,6 +86,13 @@ def create_container(
         raise LoadError("the engine would run another image than the one whose label was read")
     if details["HostConfig"]["Memory"] != memory:
         raise LoadError("this kernel cannot enforce `resources.memory_mb`")
+
+
+def _needs_init(load: Load, image: Mapping[str, Any]) -> bool:
+    """To reap orphans. An image's own `/init`, such as s6-overlay's, insists on being first."""
+    config = image.get("Config") or {}
+    program = config.get("Entrypoint") or load.command or config.get("Cmd") or [""]
+    return load.init and PurePosixPath(program[0]).name != "init"
 
 
 def _declarations(details: Mapping[str, Any]) -> dict[str, str]:
@@ -87,6 +110,7 @@ class Container:
         engine: Engine,
         launch: Launch,
         link: Link,
+        labels: Mapping[str, str],
         stop_seconds: int,
         clear_away: Callable[[], Awaitable[None]],
     ) -> None:
@@ -95,15 +119,27 @@ class Container:
         self._load = launch.load
         self._variables = launch.variables
         self._name = link.name
-        self._address = link.app_address
+        self._link = link
+        self._labels = labels
         self._stop_seconds = stop_seconds
         self._clear_away = clear_away
+        self._complaint: str | None = None  # of the latest check
         self._last_output: dict[Stream, bytes] | None = None
 
     async def responds(self, *, health: bool) -> bool:
+        probe, seconds = Probe(self._load.port), float(_CONNECT_SECONDS)
         if health and (check := self._load.health_check):
-            return await answers(self._address, self._load.probe(), check.timeout_seconds)
-        return await answers(self._address, Probe(self._load.port), _CONNECT_SECONDS)
+            probe, seconds = self._load.probe(), check.timeout_seconds
+        self._complaint = await complaint(self._link.app_address, probe, seconds)
+        return self._complaint is None
+
+    async def obstacle(self) -> str | None:
+        if self._complaint != CLOSED:
+            return self._complaint
+        with suppress(LoadError):
+            look = partial(where_it_listens, link=self._link, labels=self._labels)
+            return await self._engine.call("look for the app's ports", look)
+        return None
 
     async def ended(self) -> str | None:
         try:
@@ -149,7 +185,10 @@ class Container:
             return None
         if state["OOMKilled"]:
             return "ran out of memory"
-        return f"exited with status {state['ExitCode']}"
+        status = state["ExitCode"]
+        last = b"".join(self._output(client, stream, 10) or b"" for stream in get_args(Stream))
+        cause = cause_of_exit(status, last) if status else None
+        return f"exited with status {status}" + (f" ({cause})" if cause else "")
 
     def _output(self, client: APIClient, stream: Stream, lines: int | None = None) -> bytes | None:
         with if_present():

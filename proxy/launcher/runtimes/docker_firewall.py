@@ -11,10 +11,9 @@ import subprocess
 from collections.abc import Mapping
 
 from docker import APIClient
-from docker.types import LogConfig
 
 from tollhouse.proxy.config.loads import LoadError
-from tollhouse.proxy.launcher.runtimes.docker_engine import if_present
+from tollhouse.proxy.launcher.runtimes.docker_helper import run_in_helper
 from tollhouse.proxy.launcher.runtimes.docker_place import Place
 
 _INSTALL = """set -e
@@ -78,32 +77,15 @@ class Firewall:
             done = subprocess.run(command, capture_output=True, env={"PATH": path})
             status, output = done.returncode, done.stderr
         else:
-            status, output = self._run_in_helper(client, place.image, command)
+            status, output = run_in_helper(
+                client,
+                place.image,
+                command,
+                name=self._helper,
+                labels=self._labels,
+                network="host",
+                capabilities=["NET_ADMIN", "NET_RAW"],
+            )
         if status == 0:
             return None
         return " ".join(output.decode(errors="replace").split()) or f"status {status}"
-
-    def _run_in_helper(
-        self, client: APIClient, image: str, command: list[str]
-    ) -> tuple[int, bytes]:
-        with if_present():  # left by a try that the engine broke off
-            client.remove_container(self._helper, force=True)
-        helper = client.create_container(
-            image,
-            name=self._helper,
-            entrypoint=command,
-            user="0",
-            labels=dict(self._labels),
-            healthcheck={"test": ["NONE"]},
-            host_config=client.create_host_config(
-                network_mode="host",
-                cap_drop=["ALL"],
-                cap_add=["NET_ADMIN", "NET_RAW"],
-                log_config=LogConfig(type="json-file"),
-            ),
-        )["Id"]
-        try:
-            client.start(helper)
-            return client.wait(helper, client.timeout)["StatusCode"], client.logs(helper)
-        finally:
-            client.remove_container(helper, v=True, force=True)

@@ -18,8 +18,8 @@ _REPORT_SECONDS = 0.1
 
 async def fetch_image(
     engine: Engine, load: Load, progress: Progress, stall_seconds: float
-) -> dict[str, Any]:
-    """The engine's description of the image, which it has checked against the digest."""
+) -> tuple[dict[str, Any], str | None]:
+    """The image, which the engine has checked against the digest; and its name, if we pulled it."""
     pull = _Pull(load)
     task = asyncio.create_task(engine.call("pull the image", pull.run))
     try:
@@ -48,12 +48,12 @@ class _Pull:
         self._response: requests.Response | None = None
         self._abandoned = False
 
-    def run(self, client: APIClient) -> dict[str, Any]:
+    def run(self, client: APIClient) -> tuple[dict[str, Any], str | None]:
         repository, digest = split_reference(self._load.image)
         reference = f"{repository}@{digest}"
         # The digest pins it, so a copy at hand is as good, and a restart needs no registry.
         with if_present():
-            return _inspect(client, reference)
+            return _inspect(client, reference), None
         auth = self._load.registry_auth
         credentials = {"username": auth.username, "password": auth.password} if auth else None
         client.hooks["response"].append(self._hold)
@@ -61,7 +61,7 @@ class _Pull:
         client.hooks["response"].clear()
         for event in events:
             self._note(event)
-        return _inspect(client, reference)
+        return _inspect(client, reference), reference
 
     def abandon(self) -> None:
         """Hangs up, which is how the engine is told to cancel a pull."""

@@ -105,6 +105,9 @@ class Component:
     async def responds(self, *, health: bool) -> bool:
         return await self.ended() is None
 
+    async def obstacle(self) -> None:
+        return None
+
     async def ended(self) -> str | None:
         return None if await asyncio.to_thread(self._path.exists) else "lost its compiled code"
 

@@ -16,8 +16,10 @@ def engine():
 
 @pytest.fixture(scope="session")
 def image(engine):
-    """An app whose tool costs 5000."""
-    return engine.publish(5000)
+    """An app whose tool costs 5000. We pull it, so that no manager removes it between tests."""
+    image = engine.publish(5000)
+    engine.docker.images.pull(image)
+    return image
 
 
 @pytest.fixture(scope="module")

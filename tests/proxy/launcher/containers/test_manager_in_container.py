@@ -102,6 +102,11 @@ def test_apps_are_confined_adopted_and_cleared_away(manager, engine, image, outs
     assert online.reachable([(address, 8443)])
     eventually(lambda: refused() == so_far + 1)
 
+    local = LoadedApp(manager, engine)
+    local.request_load(image, command=["httpd", "-f", "-p", "127.0.0.1:8000"])
+    assert eventually(lambda: local.status().get("waiting")).endswith("on 127.0.0.1:8000")
+    local.unload()
+
     before = online.container.id
     manager.container.remove(force=True)  # a crash, and then a new container
     manager.start()
