@@ -16,10 +16,11 @@ from typing import Any
 
 import msgspec
 from wasmtime import Store, WasiConfig, WasmtimeError
-from wasmtime.component import Component, ExportIndex, Linker
+from wasmtime.component import Component, ExportIndex
 
 from tollhouse.manifest.wit.types import WitType
 from tollhouse.sandbox.engine import become_child, causes, new_engine
+from tollhouse.sandbox.imports import linker_for
 from tollhouse.sandbox.messages import (
     ANSWER,
     CALL,
@@ -52,9 +53,7 @@ class Runner:
         self.code_bytes = len(native)
         self._engine = new_engine()
         self._component = Component.deserialize(self._engine, native)
-        self._linker = Linker(self._engine)
-        if self._exports.needs_wasi:
-            self._linker.add_wasip2()
+        self._linker = linker_for(self._engine, self._component)
         self._indexes = [self._index(function["name"]) for function in self._exports.functions]
 
     def answer(self, number: int, body: bytes) -> tuple[int, bytes]:

@@ -24,7 +24,7 @@ from tollhouse.proxy.launcher.runtimes.base import Launch, Package, Progress, St
 from tollhouse.sandbox.messages import MISSING_EXTRA, TRIAL, Compiled, Guest, child_command
 from tollhouse.wire.sizes import MIB
 
-DEFAULT_FUEL = 10_000_000
+DEFAULT_FUEL = 1_000_000_000  # JavaScript and Python bring an interpreter, which uses most of it
 DEFAULT_MEMORY_MB = 256
 DEFAULT_SECONDS = 30
 COMPILE_SECONDS = 15 * 60
@@ -158,7 +158,7 @@ def _write(path: Path, native: bytearray) -> None:
 
 
 async def _try_out(name: str, guest: Guest) -> None:
-    """An import that we lack, or too little memory, should fail the load and not every call."""
+    """A mistyped import, or too little memory, should fail the load and not every call."""
     pool = Pool(name, guest, 1)
     try:
         status, body = await pool.call(TRIAL, b"")

@@ -75,6 +75,35 @@ LOOKER = from_text("""(component
     (export "m" (memory $memory)) (export "e" (func $e)) (export "o" (func $o))))))
   (func (export "look") (result u32) (canon lift (core func $i "look"))))""")
 
+# As jco builds them: wasi:http at another version than the WASI whose types it shares.
+FETCHER = from_text("""(component
+  (import "wasi:io/poll@0.2.3" (instance $poll (export "pollable" (type (sub resource)))))
+  (alias export $poll "pollable" (type $pollable))
+  (import "wasi:http/types@0.2.10" (instance $http
+    (export "pollable" (type $p (eq $pollable)))
+    (export "fields" (type $f (sub resource)))
+    (export "future-trailers" (type $t (sub resource)))
+    (export "[method]future-trailers.subscribe" (func (param "self" (borrow $t)) (result (own $p))))
+    (export "[constructor]fields" (func (result (own $f))))))
+  (alias export $http "fields" (type $fields))
+  (import "wasi:http/outgoing-handler@0.2.10" (instance (export "fields" (type (eq $fields)))))
+  (import "wasi:random/random@0.2.3" (instance $random
+    (export "get-random-u64" (func (result u64)))))
+  (import "vault" (func))
+  (core func $new (canon lower (func $http "[constructor]fields")))
+  (core func $draw (canon lower (func $random "get-random-u64")))
+  (core module $m
+    (import "" "new" (func $new (result i32)))
+    (import "" "draw" (func $draw (result i64)))
+    (func (export "fetch") (drop (call $new)))
+    (func (export "work") (param $rounds i32) (result i64)
+      (loop (br_if 0 (local.tee $rounds (i32.sub (local.get $rounds) (i32.const 1)))))
+      (call $draw)))
+  (core instance $i (instantiate $m
+    (with "" (instance (export "new" (func $new)) (export "draw" (func $draw))))))
+  (func (export "fetch") (canon lift (core func $i "fetch")))
+  (func (export "work") (param "rounds" u32) (result u64) (canon lift (core func $i "work"))))""")
+
 
 class App:
     def __init__(self, target):
@@ -161,6 +190,14 @@ async def test_wasi_offers_no_environment_or_files(start):
     assert await (await start(LOOKER)).call("look") == (200, 0)
 
 
+async def test_a_withheld_import_traps_only_when_called_and_an_interpreter_has_fuel(start):
+    app = await start(FETCHER)
+    assert await app.call("fetch") == (500, "trapped")
+    # A round takes five units, and jco's JavaScript takes 34 million to count 1,000 words.
+    first, second = [await app.call("work", rounds=20_000_000) for _ in range(2)]
+    assert first[0] == second[0] == 200 and first != second
+
+
 async def test_a_full_app_refuses_and_others_go_on(start, monkeypatch):
     monkeypatch.setattr(pools, "MAX_WAITING_CALLS", 3)
     full, other = await start(GUEST, max_fuel=ENDLESS, max_concurrency=2), await start(GUEST)
@@ -243,12 +280,12 @@ async def test_native_code_altered_on_disk_is_never_run(start):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (from_text('(component (import "vault" (func)))'), "imports function `vault`"),
+        (from_text('(component (import "vault" (core module)))'), "module"),
         (component({"f": NOTHING}, core="(memory 5000)"), "exceeds memory limits"),
         (component({"f": NOTHING}, core="(start $recurse)"), "call stack exhausted"),
         (from_text("(component)") + b"\x07\x01\xff", "the component is not valid"),
     ],
-    ids=["unknown import", "too large", "traps at once", "invalid"],
+    ids=["imports a module", "too large", "traps at once", "invalid"],
 )
 async def test_a_component_that_could_serve_no_call_fails_its_load(start, tmp_path, content, cause):
     with pytest.raises(LoadError, match=cause):
