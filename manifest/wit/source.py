@@ -6,18 +6,19 @@ packages, worlds, interfaces and functions, and refuses any annotation that it c
 
 import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
 
 from tollhouse.manifest.errors import ManifestError, quoted
 from tollhouse.manifest.fields import parse_json
-from tollhouse.manifest.files import read_source
 from tollhouse.manifest.model import Manifest
+from tollhouse.manifest.wit.packages import Packages, Scope
 from tollhouse.manifest.wit.rules import CONFIG_API, DEFAULT, Annotations, described_keys, is_rule
-from tollhouse.manifest.wit.syntax import Item, Line, read_items
+from tollhouse.manifest.wit.syntax import Item, Line, spelt
 from tollhouse.manifest.wit.types import Function
+
+MAX_INCLUDES = 1000
 
 _ANNOTATIONS = ("auth", "price", "default-auth", "default-price", CONFIG_API)
 _ANNOTATION = re.compile(r"@\s*([A-Za-z_-]+)\s*(.*)")
@@ -32,7 +33,10 @@ class World:
     """What one world exports, under the names that its component will use."""
 
     functions: dict[str, list[str]] = field(default_factory=dict)  # with their parameters
-    foreign: list[str] = field(default_factory=list)  # interfaces that other packages define
+    foreign: list[str] = field(default_factory=list)  # interfaces whose source is not at hand
+    includes_foreign: bool = False  # likewise a world, which may export anything
+    unstable: set[str] = field(default_factory=set)  # functions that a build may leave out
+    sources: dict[str, Item | Line] = field(default_factory=dict)  # of each function and rule
     docs: dict[str, str] = field(default_factory=dict)
     places: dict[str, str] = field(default_factory=dict)  # "file:line" of each key and function
 
@@ -51,25 +55,49 @@ class World:
     def docs_for(self, functions: list[Function], uncallable: list[str]) -> dict[str, str]:
         """The annotations for a component with these exports, which must be the world's."""
         built = {f["name"]: [parameter["name"] for parameter in f["params"]] for f in functions}
+        absent = self.unstable - {*built, *uncallable}
         for name, parameters in self.functions.items():
-            if name not in uncallable and built.get(name) != parameters:
+            if name not in uncallable and name not in absent and built.get(name) != parameters:
                 complaint = "has other parameters for" if name in built else "does not export"
                 raise ManifestError(f"{self.places[name]}: the component {complaint} {name}")
         for name in built:
-            if name not in self.functions and name.rpartition("/")[0] not in self.foreign:
+            foreign = self.includes_foreign or name.rpartition("/")[0] in self.foreign
+            if name not in self.functions and not foreign:
                 raise ManifestError(f"the component exports {name}, but the world does not")
         # What cannot be called needs no description. A rule on it stays, and is refused.
         known = described_keys(functions)
-        return {key: text for key, text in self.docs.items() if key in known or is_rule(key)}
+        return {
+            key: text
+            for key, text in self.docs.items()
+            if key in known or (is_rule(key) and key.partition(":")[2] not in absent)
+        }
+
+
+@dataclass(frozen=True, slots=True)
+class _Included:
+    """A world, as the chain of `include`s that leads to it has left it."""
+
+    name: str
+    renames: dict[str, str]
+    unstable: bool
+
+    def renamed(self, word: str) -> str:
+        name = spelt([word])
+        return self.renames.get(name, name)
+
+    def including(self, item: Item, scope: Scope) -> "_Included":
+        path = item.words[1:-1] if item.words[-1] == "with" else item.words[1:]
+        pairs = (member.words for member in item.members if member.words)
+        renames = self.renames | {spelt(pair[:1]): self.renamed(pair[-1]) for pair in pairs}
+        return _Included(scope.full_name(spelt(path)), renames, self.unstable or item.unstable)
 
 
 def read_world(path: Path, name: str | None = None) -> World:
     """`path` is a WIT file, or a folder that holds one package."""
-    files = sorted(path.glob("*.[wW][iI][tT]")) if path.is_dir() else [path]
-    items = [item for file in files for item in read_items(read_source(file), str(file))]
-    package = _Package(items)
-    worlds = {world: package.collect(world) for world in package.worlds}
-    package.check_all_attached(items)
+    packages = Packages(path)
+    collector = _Collector(packages)
+    worlds = {short: collector.collect(full) for short, full in packages.own_worlds.items()}
+    collector.check_all_attached(packages.own_items)
     if name is None and len(worlds) == 1:
         return worlds.popitem()[1]
     if not worlds:
@@ -95,26 +123,28 @@ def _annotation(line: Line) -> tuple[str, str] | None:
     return None
 
 
-class _Package:
-    def __init__(self, items: list[Item]) -> None:
-        self.worlds = {item.words[1]: item for item in items if item.defines("world")}
-        self._interfaces = {item.words[1]: item for item in items if item.defines("interface")}
-        names = ("".join(item.words[1:]) for item in items if item.words[:1] == ["package"])
-        self._name, at, version = next(names, "").partition("@")
-        self._version = at + version
+class _Collector:
+    def __init__(self, packages: Packages) -> None:
+        self._packages = packages
         self._attached: set[Line] = set()
 
     def collect(self, name: str) -> World:
         world = World()
-        for item in self._members(name):
-            self._defaults(world, item)
-            match item.words:
-                case ["export", _, ":", "interface"]:
-                    self._interface(world, item.words[1], item)
-                case ["export", function, ":", "func" | "async", *_]:
-                    self._function(world, function, item)
-                case ["export", *path]:
-                    self._exported(world, "".join(path))
+        included = [_Included(name, {}, unstable=False)]
+        for each in included:
+            if len(included) > MAX_INCLUDES:
+                raise ManifestError(f"{quoted(name)} includes more than {MAX_INCLUDES} worlds")
+            if definition := self._packages.worlds.get(each.name):
+                self._defaults(world, definition.item)
+                for item in definition.item.members:
+                    self._defaults(world, item)
+                    if item.words[:1] == ["export"]:
+                        self._export(world, item, definition.scope, each)
+                    elif item.words[:1] == ["include"]:
+                        further = each.including(item, definition.scope)
+                        included += [] if further in included else [further]
+            else:
+                world.includes_foreign = True
         return world
 
     def check_all_attached(self, items: list[Item]) -> None:
@@ -125,39 +155,43 @@ class _Package:
                     raise ManifestError(f"{line.place}: @{found[0]} belongs {place}")
             self.check_all_attached(item.members + item.parameters)
 
-    def _members(self, name: str) -> Iterator[Item]:
-        """The world itself, its items, and those of the worlds that it includes."""
-        names = [name]
-        for each in names:
-            yield self.worlds[each]
-            for item in self.worlds[each].members:
-                yield item
-                match item.words:
-                    case ["include", included] if included in self.worlds and included not in names:
-                        names.append(included)
+    def _export(self, world: World, item: Item, scope: Scope, included: _Included) -> None:
+        unstable = item.unstable or included.unstable
+        match item.words[1:]:
+            case [name, ":", "func" | "async", *_]:
+                self._function(world, included.renamed(name), item, unstable)
+            case [name, ":", "interface"]:
+                self._interface(world, included.renamed(name), item, unstable)
+            case [name, ":", *path] if ":" in path or "/" not in path:  # under a name of its own
+                self._named(world, included.renamed(name), scope.full_name(spelt(path)), unstable)
+            case path:
+                name = scope.full_name(spelt(path))
+                self._named(world, name, name, unstable)
 
-    def _exported(self, world: World, path: str) -> None:
-        local = path.removeprefix(f"{self._name}/").removesuffix(self._version)
-        if local in self._interfaces:
-            self._interface(world, f"{self._name}/{local}{self._version}", self._interfaces[local])
+    def _named(self, world: World, name: str, interface: str, unstable: bool) -> None:
+        if definition := self._packages.interfaces.get(interface):
+            self._interface(world, name, definition.item, unstable or definition.item.unstable)
         else:
-            world.foreign.append(path)
+            world.foreign.append(name)
 
-    def _interface(self, world: World, name: str, interface: Item) -> None:
+    def _interface(self, world: World, name: str, interface: Item, unstable: bool) -> None:
         starts = ([":", "func"], [":", "async"])
         if functions := [item for item in interface.members if item.words[1:3] in starts]:
             self._describe(world, name, interface)
         for item in functions:
-            self._function(world, f"{name}/{item.words[0]}", item)
+            function = f"{name}/{spelt(item.words[:1])}"
+            self._function(world, function, item, unstable or item.unstable)
 
-    def _function(self, world: World, name: str, item: Item) -> None:
-        if name in world.functions:
+    def _function(self, world: World, name: str, item: Item, unstable: bool) -> None:
+        if world.sources.setdefault(name, item) is not item:  # two worlds may export the same one
             raise ManifestError(f"{item.place}: {quoted(name)} is exported twice")
-        parameters = [parameter for parameter in item.parameters if parameter.words]
-        world.functions[name] = [parameter.words[0] for parameter in parameters]
+        if unstable:
+            world.unstable.add(name)
+        parameters = {spelt(each.words[:1]): each for each in item.parameters if each.words}
+        world.functions[name] = list(parameters)
         self._describe(world, name, item)
-        for parameter in parameters:
-            self._describe(world, f"{name}.{parameter.words[0]}", parameter)
+        for short, parameter in parameters.items():
+            self._describe(world, f"{name}.{short}", parameter)
         for line in item.comments:
             match _annotation(line):
                 case ("auth" | "price" as kind, rule):
@@ -180,7 +214,7 @@ class _Package:
             world.docs[key] = description
 
     def _attach(self, world: World, key: str, value: str, line: Line) -> None:
-        if key in world.docs:
+        if world.sources.setdefault(key, line) is not line:
             raise ManifestError(f"{line.place}: this repeats the annotation at {world.places[key]}")
         if key.startswith("price:"):
             try:

@@ -11,11 +11,12 @@ MAX_DEPTH = 32
 
 _TOKEN = re.compile(
     r"\s+|(?P<comment>//.*)|(?P<block>/\*)"
-    r"|@(?:since|unstable|deprecated)\s*\([\w\s=.,+-]*\)"  # a gate, between docs and their item
-    r"|%?(?P<word>[A-Za-z0-9][\w+-]*|->|\S)"
+    r'|(?P<word>%?[A-Za-z0-9][\w+-]*|"(?:[^"\\\n]|\\.){0,1000}"|->|\S)'
 )
+_ANNOTATED = re.compile(r"///+\s*@")
 _BLOCK_EDGE = re.compile(r"/\*|\*/")
 _CLOSERS = {"{": "}", "(": ")"}
+_ANGLES = {"<": 1, ">": -1}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -33,17 +34,20 @@ class Item:
 
     place: str = ""
     comments: list[Line] = field(default_factory=list)
-    words: list[str] = field(default_factory=list)  # those outside its brackets
+    words: list[str] = field(default_factory=list)  # outside its brackets; a name keeps its %
     members: list["Item"] = field(default_factory=list)  # what stands in its braces
     parameters: list["Item"] = field(default_factory=list)
-
-    def defines(self, keyword: str) -> bool:
-        return len(self.words) == 2 and self.words[0] == keyword
+    unstable: bool = False  # a build leaves it out unless its feature is turned on
 
 
 class _Word(NamedTuple):
     text: str
     place: str
+
+
+def spelt(words: list[str]) -> str:
+    """A name or a path as a component has it, without the % that tells a name from a keyword."""
+    return "".join(word.removeprefix("%") for word in words)
 
 
 def read_items(source: str, file: str) -> list[Item]:
@@ -56,7 +60,7 @@ def _tokens(source: str, file: str) -> Iterator[Line | _Word]:
         end, place = token.end(), f"{file}:{number}"
         if comment := token["comment"]:
             # After code on the same line, a doc comment would be taken for the next item's.
-            if comment.startswith("///") and "@" in comment and number == last_word_line:
+            if _ANNOTATED.match(comment) and number == last_word_line:
                 raise ManifestError(f"{place}: put the annotation on the line above its function")
             yield Line(comment.lstrip("/").strip(), place, comment.startswith("///"))
         elif token["block"]:
@@ -85,6 +89,7 @@ def _items(tokens: Iterator[Line | _Word], opener: _Word | None, depth: int) -> 
         raise ManifestError(f"{opener.place}: brackets are nested more than {MAX_DEPTH} deep")
     closer = _CLOSERS[opener.text] if opener else None
     items, strays = [Item()], Item()  # comments in the middle of an item belong to nothing
+    angles = 0  # a comma between < and > is a type's own
     for token in tokens:
         item = items[-1]
         if isinstance(token, Line):
@@ -94,21 +99,27 @@ def _items(tokens: Iterator[Line | _Word], opener: _Word | None, depth: int) -> 
         elif token.text in _CLOSERS.values():
             raise ManifestError(f"{token.place}: this {token.text} closes nothing")
         elif token.text == "(":
-            if item.parameters:
+            inside = _items(tokens, token, depth + 1)
+            if item.words[:1] == ["@"]:  # such as @since(…), between an item and its docs
+                item.unstable |= item.words == ["@", "unstable"]
+                item.words, item.place = [], ""
+                strays.members += inside
+            elif item.words[-1:] == ["->"]:  # named results, which older tools have
+                strays.members += inside
+            elif item.parameters:
                 raise ManifestError(f"{item.place}: a semicolon is missing")
-            item.parameters = _items(tokens, token, depth + 1)
+            else:
+                item.parameters = inside
         elif token.text == "{":
             item.members = _items(tokens, token, depth + 1)
             items.append(Item())
-        elif token.text == ";" or (token.text == "," and closer == ")" and _whole_type(item)):
+        elif token.text == ";" or (token.text == "," and not angles):
             items.append(Item())
+            angles = 0
         else:
+            angles += _ANGLES.get(token.text, 0)
             item.place = item.place or token.place
             item.words.append(token.text)
     if opener:
         raise ManifestError(f"{opener.place}: this {opener.text} is never closed")
     return [*items, strays]
-
-
-def _whole_type(parameter: Item) -> bool:
-    return parameter.words.count("<") == parameter.words.count(">")
