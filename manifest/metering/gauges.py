@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import lru_cache
 from operator import attrgetter
@@ -18,6 +18,7 @@ from tollhouse.wire.price import Usage, usage_text
 
 MAX_COUNT = MAX_CREDITS
 
+_MOST_CLASSES = 8
 _NUMBER = re.compile(rb"[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]{1,9})?")
 _INDEX = re.compile("[0-9]")
 _PLAIN_COUNT: Any = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)] | None
@@ -43,9 +44,6 @@ class Gauges:
         self.usage = plan.zeros.copy()
         self.failed = False
 
-    def usage_text(self) -> bytes:
-        return self.plan.text % (*self.usage.values(),)
-
     def read_if_plain(self, text: bytes) -> bool:
         """The quick way, for a document with no failure and only ordinary counts."""
         plan, usage = self.plan, self.usage
@@ -62,6 +60,9 @@ class Gauges:
                 if count and count > usage[unit]:
                     usage[unit] = count
         return True
+
+    def scan_everything(self) -> None:
+        self.plan = replace(self.plan, decode=_never)
 
     def scanner(self) -> Scanner:
         """For any other."""
@@ -80,7 +81,7 @@ def _count(value: bytes) -> int:
     return int(min(number, Decimal(MAX_COUNT))) if number == number.to_integral_value() else 0
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=256)
 def _plan_for(price: Price) -> _Plan:
     units_at: dict[str, list[str]] = {price.failed_if: []} if price.failed_if else {}
     counts = []
@@ -89,11 +90,20 @@ def _plan_for(price: Price) -> _Plan:
             units_at.setdefault(pointer, []).append(meter.unit)
             counts.append((meter.unit, attrgetter(".".join(map(_field_name, steps(pointer))))))
     root = places_of(units_at)
-    document = _struct_for(root, price.failed_if)
+    # Each object on the way takes a class, and an owner must not fill our memory with those.
+    objects = {pointer[:at] for pointer in units_at for at, c in enumerate(pointer) if c == "/"}
+    decode: Callable[[bytes], object] = _never
+    nothing = None
+    if len(objects) <= _MOST_CLASSES:
+        document = _struct_for(root, price.failed_if)
+        decode, nothing = msgspec.json.Decoder(document).decode, document()
     text = usage_text(dict.fromkeys(price.units, "%d")).encode()
-    decode = msgspec.json.Decoder(document).decode
     zeros = dict.fromkeys(price.units, 0)
-    return _Plan(zeros, text, units_at, price.failed_if, root, decode, document(), [*counts])
+    return _Plan(zeros, text, units_at, price.failed_if, root, decode, nothing, [*counts])
+
+
+def _never(_text: bytes, /) -> object:
+    raise ValueError("this price has no quick way")
 
 
 def _field_name(key: str) -> str:

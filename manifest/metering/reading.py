@@ -13,7 +13,7 @@ def query_bytes(target: str) -> int:
 
 
 class Reading(Gauges):
-    """Give it the answer by `feed` and then `finish`, or all at once by `read_whole`."""
+    """Give it the answer by `feed` and then `finish`, unless `read_if_document` takes it."""
 
     __slots__ = ("_events", "_fee", "_price", "finished", "framing")
 
@@ -58,16 +58,13 @@ class Reading(Gauges):
                 self.usage[EVENTS] = events.count
         self.finished = True
 
-    def read_whole(self, body: bytes, only_if_plain: bool = False) -> bool:
-        """Whether it was read."""
-        if self.framing is _JSON and self.read_if_plain(body):
+    def read_if_document(self, body: bytes) -> bool:
+        """The quick way, for a whole answer that is one plain document."""
+        if not self.finished and self.framing is _JSON and self.read_if_plain(body):
             usage = self.usage
             if EVENTS in usage:
                 usage[EVENTS] = 1
             if RESPONSE_BYTES in usage:
                 usage[RESPONSE_BYTES] = len(body)
             self.finished = True
-        elif not only_if_plain:
-            self.feed(body)
-            self.finish()
         return self.finished

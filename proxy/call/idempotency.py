@@ -181,10 +181,9 @@ class KeyedCall(ReplyFilter):
     def ending(self, fate: KeyFate, fee: Fee, manifest_hash: bytes) -> KeyEnding:
         answer = None
         if fate is KeyFate.REPLAYS or fate is KeyFate.OWED:
-            body, context = b"".join(self._pieces), self._context
-            kept = Kept(fee, manifest_hash, *self._head, body)
-            if context.reading and context.price:
-                kept.approval = context.price.text
+            kept = Kept(fee, manifest_hash, *self._head, b"".join(self._pieces))
+            if (price := self._context.price) and price.max:
+                kept.approval = price.text
             answer = self._key.seal(kept)
         self._pieces.clear()
         late_request = None if self._claim.request else self._key.fingerprint(self._request_hash)

@@ -20,34 +20,32 @@ from tollhouse.wire.sizes import KIB
 
 # Read and passed on at once. A caller who hangs up pays for at most this much that never left.
 _SLICE_BYTES = 16 * KIB
-_COSTLY = b"{[,\r\n"  # each of these can take the reader a step
+_COSTLY = b"{[]},\r\n"  # each of these can take the reader a step
 _ACCEPT_ENCODING = re.compile(rb"^accept[-_]encoding:.*\n", re.IGNORECASE | re.MULTILINE)
 _TRAILER = (b"Trailer", b"X-Billing-Charged, X-Billing-Usage")
 
 HeaderList = list[tuple[bytes, bytes]]
 
 
-class Metering:
+class Metering(Reading):
     """For a price that depends on the answer."""
 
-    __slots__ = ("_fee", "_heavy", "_price", "_request", "reading", "streamed", "waited_seconds")
+    __slots__ = ("_heavy", "_request", "_sold", "streamed")
 
     def __init__(self, price: Price, fee: Fee, request: Request, heavy: HeavyWork) -> None:
-        self.reading = request.context.reading = reading = Reading(price)
+        Reading.__init__(self, price)
         self.streamed = False
-        self.waited_seconds = 0.0  # for our turn to read, which is no fault of the caller's
-        self._price = price
-        self._fee = fee
+        self._sold = fee
         self._request = request
         self._heavy = heavy
         if price.max:
-            fee.usage = reading.usage
-        if REQUEST_BYTES in reading.usage:
-            reading.add_request_bytes(query_bytes(request.target))
+            fee.usage = self.usage
+        if REQUEST_BYTES in self.usage:
+            self.add_request_bytes(query_bytes(request.target))
             if isinstance(request.body, bytes):
-                reading.add_request_bytes(len(request.body))
+                self.add_request_bytes(len(request.body))
             else:
-                request.body = _CountedBody(request.body, reading)
+                request.body = _CountedBody(request.body, self)
 
     def header_lines(self, lines: bytes) -> bytes:
         fields = self._request.fields
@@ -57,63 +55,63 @@ class Metering:
 
     def relay(self, answer: Answer, headers: HeaderList, reply: Reply) -> Awaitable[None]:
         """Of a 2xx."""
-        reading = self.reading
         content_type, encoded = media_of(answer.headers)
         if encoded:
             message = "the app compressed its answer, though we asked it not to: it has no price"
             raise Refusal(502, "answer_encoded", message)
-        reading.framing = framing_of(content_type)
+        self.framing = framing_of(content_type)
         if not (answer.complete or states_at_most(headers, HELD_BYTES)):
             return self._relay_stream(answer, headers, reply)
         body = answer.take()
-        if answer.complete and (
-            reading.finished or (len(body) <= _SLICE_BYTES and reading.read_whole(body, True))
-        ):
-            return self._send_whole(answer, headers, body, reply)
-        return self._read_whole(answer, headers, body, reply)
+        if answer.complete and len(body) <= _SLICE_BYTES and self.read_if_document(body):
+            headers += self._statement()
+            return reply.send(answer.status, headers, body, False, answer.reason)
+        return self._relay_whole(answer, headers, body, reply)
 
-    async def _read_whole(
+    async def fee_of_whole(self, body: bytes) -> int:
+        """A backend that states the fee inside its answer asks before it adds that."""
+        if not self.finished and (len(body) > _SLICE_BYTES or not self.read_if_document(body)):
+            for at in range(0, len(body), _SLICE_BYTES):
+                await self._read_in_turn(body[at : at + _SLICE_BYTES])
+        return self.fee()
+
+    async def _relay_whole(
         self, answer: Answer, headers: HeaderList, start: bytes, reply: Reply
     ) -> None:
         count_buffered(self._request, len(start))
         body = start + await gather(answer, partial(count_buffered, self._request))
-        if len(body) > _SLICE_BYTES or not self.reading.read_whole(body, only_if_plain=True):
-            for at in range(0, len(body), _SLICE_BYTES):
-                await self._read(body[at : at + _SLICE_BYTES])
-        await self._send_whole(answer, headers, body, reply)
-
-    def _send_whole(
-        self, answer: Answer, headers: HeaderList, body: bytes, reply: Reply
-    ) -> Awaitable[None]:
+        await self.fee_of_whole(body)
         headers += self._statement()
-        return reply.send(answer.status, headers, body, False, answer.reason)
+        await reply.send(answer.status, headers, body, False, answer.reason)
 
     async def _relay_stream(self, answer: Answer, headers: Headers, reply: Reply) -> None:
-        self.streamed, reading = True, self.reading
-        head = [*without_length(headers), _TRAILER]
-        await reply.send(answer.status, head, b"", True, answer.reason)
+        self.streamed = True
+        await reply.send(
+            answer.status, [*without_length(headers), _TRAILER], b"", True, answer.reason
+        )
         more = True
         while more:
             await answer.wait()
             more, arrived = not answer.complete, answer.take()
-            if len(arrived) <= _SLICE_BYTES and reading.feed(arrived, only_if_plain=True):
+            if len(arrived) <= _SLICE_BYTES and self.feed(arrived, only_if_plain=True):
                 await reply.write(arrived, True)
                 continue
             for at in range(0, len(arrived), _SLICE_BYTES):
-                await self._read(piece := arrived[at : at + _SLICE_BYTES])
+                began = perf_counter()
+                await self._read_in_turn(piece := arrived[at : at + _SLICE_BYTES])
+                answer.excuse(perf_counter() - began)
                 await reply.write(piece, True)
         await reply.write(b"", False, self._statement())
 
-    async def _read(self, piece: bytes) -> None:
-        began, feed = perf_counter(), partial(self.reading.feed, piece)
-        await self._heavy.run(self._request.owner, json_weight(piece, _COSTLY), feed)
-        self.waited_seconds += perf_counter() - began
+    async def _read_in_turn(self, piece: bytes) -> None:
+        weight = json_weight(piece, _COSTLY)
+        await self._heavy.run(self._request.owner, weight, partial(self.feed, piece))
 
     def _statement(self) -> Headers:
-        self._fee.credits = credits = self.reading.fee()
+        self._sold.credits = credits = self.fee()
         charged = b"X-Billing-Charged", price_text(credits).encode()
-        if self._price.max:
-            return charged, (b"X-Billing-Usage", self.reading.usage_text())
+        if self.usage:
+            return charged, (b"X-Billing-Usage", self.plan.text % (*self.usage.values(),))
         return (charged,)
 
 

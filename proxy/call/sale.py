@@ -83,14 +83,12 @@ class Seller:
                     return
                 reply = keyed
             if price.depends_on_answer:
-                metering = Metering(price, fee, request, self._heavy)
+                context.meter = metering = Metering(price, fee, request, self._heavy)
                 header_lines = metering.header_lines(header_lines)
             await _dispatch(backend, price, metering, fee, request, header_lines, reply, outcome)
         finally:
             if metering:
-                outcome.reading = metering.reading
-                if outcome.unread_seconds:
-                    outcome.unread_seconds -= metering.waited_seconds
+                outcome.reading, context.meter = metering, None  # which would be a cycle
             outcome.copied = keyed is not None and keyed.copied
             charge = charge_for(price, outcome)
             fee.credits = charge.credits
@@ -102,8 +100,8 @@ class Seller:
                     self._recorder.end_key(keyed.ending(charge.key, fee, manifest_hash))
                 if receipting:
                     receipting.keep_if_unsent(self._recorder)
-                if metering and metering.streamed:
-                    keep_charge(fee, self._recorder)
+            if metering and metering.streamed:
+                keep_charge(fee, self._recorder)
 
     async def _keep_in_turn(
         self, keyed: KeyedCall, fee: Fee, manifest_hash: bytes, context: Context

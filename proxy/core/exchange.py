@@ -11,7 +11,6 @@ from typing import Protocol
 
 import msgspec
 
-from tollhouse.manifest.metering.reading import Reading
 from tollhouse.manifest.price import Price
 from tollhouse.proxy.core.errors import Refusal, bad_request, body_too_large
 from tollhouse.proxy.core.leaf import Leaf
@@ -48,6 +47,10 @@ class Alias:
     present: Callable[["Reply"], "Reply"]
 
 
+class Meter(Protocol):
+    async def fee_of_whole(self, body: bytes) -> int: ...
+
+
 class Context(msgspec.Struct):
     """What belongs to one call, through whatever protocols it is unwrapped."""
 
@@ -56,7 +59,7 @@ class Context(msgspec.Struct):
     sender: object
     payer: str | None = None
     price: Price | None = None  # once the payer has approved it
-    reading: Reading | None = None  # if that price depends on the answer
+    meter: Meter | None = None  # during the dispatch, if that price depends on the answer
     held: int = 0  # of the payer's credit
     outlives_caller: bool = False  # if so, the call is not cancelled when the caller leaves
     # If set, it is told the payer before a paid call is dispatched, and may raise Refusal.
@@ -217,6 +220,9 @@ class Answer(Protocol):
     async def wait(self) -> None:
         """Returns when `take` has something, or the body is complete. Raises AppFault."""
 
+    def excuse(self, seconds: float) -> None:
+        """We have just left it unread for this long for a reason of our own, not the caller's."""
+
     def close(self) -> None:
         """Frees the connection to the app, and cancels the request if it is unfinished."""
 
@@ -238,6 +244,9 @@ class WholeAnswer:
         return body
 
     async def wait(self) -> None:
+        return
+
+    def excuse(self, seconds: float) -> None:
         return
 
     def close(self) -> None:

@@ -128,3 +128,11 @@ def test_the_body_chooses_the_price_that_is_approved(manager, client, budget):
         with pytest.raises(BadRequest):
             client.request("POST", "/pick", **options)
     assert len(manager.app.requests) == 2
+
+
+def test_the_verifier_counts_no_less_than_the_manager(manager, client):
+    twice = b'"usage":{"completion_tokens":900},"usage":{"completion_tokens":1}'
+    for padding in (0, 20_000):
+        body = b'{"text":"%b",%b}' % (b"x" * padding, twice)
+        manager.app.script = lambda seen, body=body: seen.answer(200, body)
+        assert client.call("chat", receipt=True).bundle.exchange.response_body == body

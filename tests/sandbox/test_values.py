@@ -12,6 +12,7 @@ from tests.support.components import ECHO, NOTHING, OUTCOME, component
 from tollhouse.manifest.price import Price
 from tollhouse.manifest.wit.types import INTEGER_RANGES, object_schema
 from tollhouse.proxy.backends.wasm.backend import stating_cost
+from tollhouse.proxy.rules.charge import cost_of_answer
 from tollhouse.sandbox.compiler import compile_component
 from tollhouse.sandbox.engine import new_engine
 from tollhouse.sandbox.messages import Compiled, Guest
@@ -62,7 +63,7 @@ class Guests:
 
     def send(self, name, body, credits=0):
         status, answer = self.runner.answer(list(self.functions).index(name), body)
-        return status, json.loads(stating_cost(Price(credits), status, answer))
+        return status, json.loads(stating_cost(cost_of_answer(Price(credits), status), answer))
 
     def call(self, name, value, credits=0):
         return self.send(name, json.dumps({"v": value}).encode(), credits)

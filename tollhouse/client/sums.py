@@ -38,5 +38,10 @@ def _recount(price: Price, exchange: Exchange, framing: str | None) -> Usage:
     except ValueError:
         raise ReceiptError(f"the receipt's framing, {framing!r}, is unknown") from None
     reading.add_request_bytes(query_bytes(exchange.target) + len(exchange.request_body))
-    reading.read_whole(exchange.response_body)
+    # Of a key that comes twice, the quick way reads only the last. This one reads both.
+    reading.scan_everything()
+    reading.feed(exchange.response_body)
+    reading.finish()
+    if reading.failed:
+        raise ReceiptError(f"the answer has a value at {price.failed_if}, so it was free")
     return reading.usage

@@ -202,6 +202,10 @@ class AnswerReader(asyncio.Protocol):
         self._untaken_bytes = 0
         return body
 
+    def excuse(self, seconds: float) -> None:
+        if self._holdups:
+            self._holdups.excuse(seconds, self._loop.time())
+
     async def wait(self) -> None:
         if self._holdups:
             self._holdups.await_app(self._loop.time())

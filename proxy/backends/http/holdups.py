@@ -32,6 +32,10 @@ class Holdups:
         if self._unread_since is None:
             self._unread_since = now
 
+    def excuse(self, seconds: float, now: float) -> None:
+        if self._unread_since is not None:
+            self._unread_since = min(now, self._unread_since + seconds)
+
     def read_again(self, now: float) -> None:
         pause, self._unread_since = _since(self._unread_since, now), None
         self._unread += pause

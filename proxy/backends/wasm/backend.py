@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass
 
-from tollhouse.manifest.metering.reading import Reading
-from tollhouse.manifest.price import Price
 from tollhouse.manifest.routes import decoded_path
 from tollhouse.manifest.wit.rules import SCHEMA, rpc_path
 from tollhouse.proxy.backends.wasm.pool import Pool
 from tollhouse.proxy.config.settings import Limits
 from tollhouse.proxy.core.exchange import Answer, Backend, Request, WholeAnswer
-from tollhouse.proxy.rules.charge import cost_of_answer
+from tollhouse.proxy.rules.charge import cost_of_answer, is_chargeable
 from tollhouse.sandbox.messages import Guest, failure
 from tollhouse.wire.headers import JSON, NO_STORE, Headers
 
@@ -48,20 +46,20 @@ class WasmBackend:
             return _answer(405, failure("method_not_allowed", "use POST"), [(b"Allow", b"POST")])
         body = await request.read(self._body_limit)
         status, answer = await self._pool.call(number, body, request.owner)
-        price, reading = request.context.price, request.context.reading
-        return _answer(status, stating_cost(price, status, answer, reading))
+        meter = request.context.meter
+        if meter and is_chargeable(status):
+            credits = await meter.fee_of_whole(answer)
+        else:
+            credits = cost_of_answer(request.context.price, status)
+        return _answer(status, stating_cost(credits, answer))
 
     def close(self) -> None:
         self._pool.close()
 
 
-def stating_cost(
-    price: Price | None, status: int, answer: bytes, reading: Reading | None = None
-) -> bytes:
+def stating_cost(credits: int, answer: bytes) -> bytes:
     """RPC clients look for the charge in the body, which is a JSON object on one line."""
-    if reading:  # here, or the statement would itself be counted
-        reading.read_whole(answer)
-    if credits := cost_of_answer(price, status, reading):
+    if credits:
         return b'%b,"billing_charged":%d}\n' % (answer.removesuffix(b"}\n"), credits)
     return answer
 

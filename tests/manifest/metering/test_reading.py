@@ -7,6 +7,7 @@ import re
 import tracemalloc
 from fractions import Fraction
 
+import msgspec
 import pytest
 
 from tests.support.metered import RULE, price_of
@@ -125,12 +126,11 @@ def read(price, framing, pieces, request_bytes=0):
     reading = Reading(price)
     reading.framing = framing
     reading.add_request_bytes(request_bytes)
-    if isinstance(pieces, bytes):
-        reading.read_whole(pieces)
-    else:
+    if not isinstance(pieces, bytes):
         for piece in pieces:
             reading.feed(piece)
-        reading.finish()
+    elif not reading.read_if_document(pieces):
+        reading.feed(pieces)
     return cost_of_answer(price, 200, reading), reading.usage
 
 
@@ -227,3 +227,11 @@ def test_a_count_is_found_after_any_length_in_bounded_memory(framing, opening, f
     tracemalloc.stop()
     assert usage == {"input_tokens": 0, "output_tokens": 40, "events": 1}
     assert peak < 300_000
+
+
+def test_a_rule_with_many_deep_pointers_makes_no_classes_and_still_counts():
+    meters = [{"unit": f"u{n}", "from": f"/{n}a/b/c/d", "credits": 1} for n in range(8)]
+    price = price_of({"max": 99, "meters": meters})
+    classes = len(msgspec.Struct.__subclasses__())
+    assert read(price, Framing.JSON, b'{"3a":{"b":{"c":{"d":7}}}}')[0] == 7
+    assert len(msgspec.Struct.__subclasses__()) <= classes

@@ -1,10 +1,12 @@
 """What a metered call costs, however it is made and however it ends."""
 
+import contextlib
 import gzip
 import http.client
 import json
 import re
 import threading
+import time
 
 import pytest
 
@@ -23,6 +25,7 @@ from tests.support.metered import (
     stalling,
     streaming,
 )
+from tollhouse.wire.sockets import reset_on_close
 
 BY_BYTES = {
     "max": 10**7,
@@ -234,3 +237,51 @@ def test_an_abandoned_keyed_call_pays_for_the_answer_that_is_kept(manager):
     assert charges(manager) == [(FEE, counts(1))]
     with manager.begin("/chat", keyed) as sock:
         assert read_response(sock).charged == f"{FEE} credits"
+
+
+def test_the_charge_of_an_abandoned_keyed_stream_can_be_asked_for(manager):
+    left, go_on = threading.Event(), threading.Event()
+    manager.app.script = lambda seen: (left.wait(30), streaming(go_on)(seen))
+    keyed = approval(manager, **{"Idempotency-Key": "left a stream"})
+    with manager.begin("/chat", keyed):
+        eventually(lambda: manager.app.requests)
+    eventually(manager.has_read_everything)
+    left.set()
+    call_id = manager.request("POST", "/chat", keyed, b"{}").json()["call_id"]
+    time.sleep(0.3)  # for the manager to begin the stream
+    go_on.set()
+    assert [fee["credits"] for fee in eventually(manager.fees)] == [FEE]
+    asked = manager.request("GET", f"/__privasys/charges/{call_id}", manager.approval())
+    assert asked.json()["credits"] == FEE
+
+
+def test_time_spent_on_reading_earlier_events_excuses_no_later_stall(manager):
+    read_so_far, gave_up = threading.Event(), threading.Event()
+
+    def script(seen):
+        seen.start_stream()
+        for _ in range(80):
+            seen.chunk(b'data: {"pairs":[%b[]]}\n\n' % (b"[1]," * 10_000))
+        seen.chunk(b"data: half\n\n")
+        read_so_far.wait(60)
+        time.sleep(0.7)  # which shows that it lives
+        seen.sock.settimeout(2.5)
+        with contextlib.suppress(TimeoutError):
+            for _ in range(10_000):
+                seen.chunk(b"data: %b\n\n" % (b"x" * 10_000))
+        reset_on_close(seen.sock)
+        seen.close()
+        gave_up.set()
+
+    manager.app.script = script
+    with manager.begin("/chat", approval(manager)) as sock:
+        tail = b""
+        while b"half" not in tail:
+            tail = tail[-8:] + sock.recv(65536)
+        read_so_far.set()
+        assert gave_up.wait(60)
+        with contextlib.suppress(OSError):
+            while sock.recv(65536):
+                pass
+    [(_, usage)] = charges(manager)
+    assert usage["events"] > 80

@@ -8,7 +8,7 @@ from typing import Protocol
 import msgspec
 
 from tollhouse.attestation.errors import CollateralError, TollhouseError
-from tollhouse.attestation.verify import VerificationError
+from tollhouse.attestation.report import VerificationError
 from tollhouse.client.errors import BadRequest, ConnectionFailed, ConsentRefused, OutcomeUnknown
 from tollhouse.client.responses import Head, PaymentRefused, Response
 from tollhouse.client.streams import AsyncStream
