@@ -9,13 +9,10 @@ from typing import Any
 import msgspec
 
 from tollhouse.manifest.money import in_both_units
-from tollhouse.wire.price import metered_text, price_text
+from tollhouse.wire.price import Usage, metered_text, price_text
 
 # The units that the manager counts itself.
 REQUEST_BYTES, RESPONSE_BYTES, EVENTS = OWN_UNITS = "request_bytes", "response_bytes", "events"
-
-# Each unit's rate over a common denominator, so that a sum is exact and is rounded down once.
-_Sum = tuple[tuple[tuple[str, int], ...], int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,37 +45,40 @@ class Price:
     failed_if: str | None = None
     most: int = _derived()  # that one call can cost
     text: str = _derived()
+    rule: bytes = _derived()  # all of it, in one spelling
     depends_on_answer: bool = _derived()  # on more of it than its status
-    units: tuple[str, ...] = _derived()
-    _sums: tuple[_Sum, _Sum] = _derived()
+    zeros: Usage = field(init=False, repr=False, compare=False)  # for each unit; copy it
+    # Each unit's rate in each list, over one denominator: the sums are exact, and rounded once.
+    _weights: tuple[tuple[str, int, int], ...] = _derived()
+    _denominator: int = _derived()
 
     def __post_init__(self) -> None:
-        text = price_text(self.credits)
+        text, rule = price_text(self.credits), msgspec.json.encode(self.document(), order="sorted")
         if self.max:
-            rule = msgspec.json.encode(self.document(), order="sorted")
             text = metered_text(self.max, hashlib.sha256(rule).hexdigest()[:16])
         object.__setattr__(self, "most", self.max or self.credits)
         object.__setattr__(self, "text", text)
+        object.__setattr__(self, "rule", rule)
         object.__setattr__(self, "depends_on_answer", bool(self.max or self.failed_if))
-        at_least = self.at_least or ()
-        object.__setattr__(self, "units", tuple({m.unit: 0 for m in self.meters + at_least}))
-        object.__setattr__(self, "_sums", (_weighed(self.meters), _weighed(at_least)))
-
-    def __hash__(self) -> int:
-        return hash(self.text)
+        lists = self.meters, self.at_least or ()
+        zeros = {meter.unit: 0 for each in lists for meter in each}
+        common = math.lcm(*(meter.per for each in lists for meter in each))
+        rates = [{m.unit: m.credits * common // m.per for m in each} for each in lists]
+        weights = tuple((unit, rates[0].get(unit, 0), rates[1].get(unit, 0)) for unit in zeros)
+        object.__setattr__(self, "zeros", zeros)
+        object.__setattr__(self, "_weights", weights)
+        object.__setattr__(self, "_denominator", common)
 
     def fee(self, usage: Mapping[str, int] | None) -> int:
         """For a call that succeeded."""
         if not (self.max and usage):
             return self.credits
-        greatest = 0
-        for weights, denominator in self._sums:
-            total = 0
-            for unit, weight in weights:
-                total += usage.get(unit, 0) * weight
-            if (total := total // denominator) > greatest:
-                greatest = total
-        fee = self.credits + greatest
+        metered = least = 0
+        for unit, rate, least_rate in self._weights:
+            count = usage.get(unit, 0)
+            metered += count * rate
+            least += count * least_rate
+        fee = self.credits + (metered if metered > least else least) // self._denominator
         return fee if fee < self.max else self.max
 
     def document(self) -> dict[str, Any]:
@@ -111,8 +111,3 @@ class Price:
 
     def __str__(self) -> str:
         return f"{self.limit}, at {self.rates}" if self.max else self.limit
-
-
-def _weighed(meters: tuple[Meter, ...]) -> _Sum:
-    denominator = math.lcm(*(meter.per for meter in meters))
-    return tuple((m.unit, m.credits * denominator // m.per) for m in meters), denominator

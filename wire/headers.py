@@ -118,7 +118,7 @@ def media_of(headers: Headers) -> tuple[bytes, bool]:
     """An answer's Content-Type, and whether its body is compressed."""
     content_type, encoded = b"", False
     for name, value in headers:
-        if len(name) in (12, 16):  # a quicker test than that of the name
+        if len(name) in {12, 16}:  # a quicker test than that of the name
             if (name := name.lower()) == b"content-type":
                 content_type = value
             elif name == b"content-encoding" and is_encoded(value):

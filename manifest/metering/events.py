@@ -2,8 +2,8 @@
 
 from enum import StrEnum
 from functools import lru_cache
+from typing import Protocol
 
-from tollhouse.manifest.metering.gauges import Gauges
 from tollhouse.manifest.metering.scanner import BLANK, Scanner
 from tollhouse.wire.headers import media_type_in
 from tollhouse.wire.sizes import KIB
@@ -29,11 +29,17 @@ def framing_of(content_type: bytes) -> Framing:
     return Framing.JSON if is_json else Framing.LINES
 
 
+class Reader(Protocol):
+    def read_if_plain(self, text: bytes) -> bool: ...
+
+    def scanner(self) -> Scanner: ...
+
+
 class Events:
-    def __init__(self, framing: Framing, gauges: Gauges) -> None:
+    def __init__(self, framing: Framing, reader: Reader) -> None:
         self.count = 0  # an event counts from its start
         self._sse, self._spans = framing is Framing.SSE, framing is Framing.JSON
-        self._gauges = gauges
+        self._reader = reader
         self._after_cr = False
         self._partial = b""  # of a line
         self._overflowed = False  # whether that line's start has been passed on
@@ -52,7 +58,7 @@ class Events:
         else:
             texts = data[:-1].split(b"\n", _MOST_AT_ONCE)
             whole, line_ends = data[-1:] == b"\n", len(texts)
-        if whole and data.count(b"\n") == line_ends and all(map(self._gauges.read_if_plain, texts)):
+        if whole and data.count(b"\n") == line_ends and all(map(self._reader.read_if_plain, texts)):
             self.count += len(texts)
             self._after_cr = False
             return True
@@ -115,15 +121,14 @@ class Events:
             self._scan(self._text)
 
     def _scan(self, text: bytes) -> None:
-        self._text, self._scanner = b"", self._gauges.scanner()
+        self._text, self._scanner = b"", self._reader.scanner()
         self._scanner.feed(text)
 
     def _read_text(self) -> None:
         text, self._text = self._text, b""
-        if text and not self._gauges.read_if_plain(text):
+        if text and not self._reader.read_if_plain(text):
             self._scan(text)
 
     def _end_event(self) -> None:
-        if self._gauges.plan.units_at:
-            self._read_text()
+        self._read_text()
         self._text = self._scanner = None

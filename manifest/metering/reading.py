@@ -1,10 +1,16 @@
 """What one call's meters show."""
 
+import re
+from dataclasses import replace
+from decimal import Decimal
+
 from tollhouse.manifest.metering.events import Events, Framing
-from tollhouse.manifest.metering.gauges import Gauges
+from tollhouse.manifest.metering.plan import MAX_COUNT, never_plain, plan_for
+from tollhouse.manifest.metering.scanner import TOKEN_BYTES, Scanner
 from tollhouse.manifest.price import EVENTS, REQUEST_BYTES, RESPONSE_BYTES, Price
 
 _JSON = Framing.JSON
+_NUMBER = re.compile(rb"[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]{1,9})?")
 
 
 def query_bytes(target: str) -> int:
@@ -12,15 +18,16 @@ def query_bytes(target: str) -> int:
     return len(target.partition("?")[2])
 
 
-class Reading(Gauges):
+class Reading:
     """Give it the answer by `feed` and then `finish`, unless `read_if_document` takes it."""
 
-    __slots__ = ("_events", "_fee", "_price", "finished", "framing")
+    __slots__ = ("_events", "_fee", "_price", "failed", "finished", "framing", "plan", "usage")
 
     def __init__(self, price: Price) -> None:
-        Gauges.__init__(self, price)
+        self.plan = plan_for(price.rule)
+        self.usage = price.zeros.copy()
         self.framing = _JSON  # which may be set until the answer begins
-        self.finished = False
+        self.failed = self.finished = False
         self._price = price
         self._events: Events | None = None
         self._fee: int | None = None
@@ -68,3 +75,39 @@ class Reading(Gauges):
                 usage[RESPONSE_BYTES] = len(body)
             self.finished = True
         return self.finished
+
+    def read_if_plain(self, text: bytes) -> bool:
+        """The quick way, for a document with no failure and only ordinary counts."""
+        plan, usage = self.plan, self.usage
+        try:
+            found = plan.decode(text)
+        except (ValueError, RecursionError):
+            return False
+        if found != plan.nothing:
+            for unit, count_in in plan.counts:
+                try:
+                    count = count_in(found)
+                except AttributeError:  # something on the way is absent
+                    continue
+                if count and count > usage[unit]:
+                    usage[unit] = count
+        return True
+
+    def scan_everything(self) -> None:
+        self.plan = replace(self.plan, decode=never_plain)
+
+    def scanner(self) -> Scanner:
+        """For any other."""
+        return Scanner(self.plan.root, self._note)
+
+    def _note(self, pointer: str, value: bytes) -> None:
+        if pointer == self.plan.failed_if and value != b"null" and value != b"false":
+            self.failed = True
+        for unit in self.plan.units_at[pointer]:
+            self.usage[unit] = max(self.usage[unit], _count(value))
+
+
+def _count(value: bytes) -> int:
+    is_number = len(value) <= TOKEN_BYTES and _NUMBER.fullmatch(value)
+    number = Decimal(value.decode() if is_number else 0)
+    return int(min(number, Decimal(MAX_COUNT))) if number == number.to_integral_value() else 0

@@ -22,6 +22,7 @@ from tollhouse.wire.sizes import KIB
 _SLICE_BYTES = 16 * KIB
 _COSTLY = b"{[]},\r\n"  # each of these can take the reader a step
 _ACCEPT_ENCODING = re.compile(rb"^accept[-_]encoding:.*\n", re.IGNORECASE | re.MULTILINE)
+_CREDITS = price_text(0).replace("0", "%d").encode()
 _TRAILER = (b"Trailer", b"X-Billing-Charged, X-Billing-Usage")
 
 HeaderList = list[tuple[bytes, bytes]]
@@ -109,9 +110,9 @@ class Metering(Reading):
 
     def _statement(self) -> Headers:
         self._sold.credits = credits = self.fee()
-        charged = b"X-Billing-Charged", price_text(credits).encode()
-        if self.usage:
-            return charged, (b"X-Billing-Usage", self.plan.text % (*self.usage.values(),))
+        charged = b"X-Billing-Charged", _CREDITS % credits
+        if usage := self.usage:
+            return charged, (b"X-Billing-Usage", self.plan.text % tuple(usage.values()))
         return (charged,)
 
 

@@ -59,9 +59,9 @@ def is_chargeable(status: int) -> bool:
 
 def cost_of_answer(price: Price | None, status: int, reading: Reading | None = None) -> int:
     """What an answer says that it costs, before anyone knows how it will end."""
-    if not (price and is_chargeable(status)):
+    if price is None or not is_chargeable(status):
         return 0
-    return reading.fee() if reading else price.credits
+    return price.credits if reading is None else reading.fee()
 
 
 def charge_for(price: Price, outcome: Outcome) -> Charge:

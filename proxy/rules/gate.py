@@ -107,7 +107,7 @@ def choose(route: Route, request: Request, body: bytes) -> Route:
 
 
 def refuse_uncountable(price: Price, request: Request) -> None:
-    if REQUEST_BYTES in price.units:
+    if REQUEST_BYTES in price.zeros:
         _refuse_encoded(request)
 
 
