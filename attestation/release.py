@@ -115,13 +115,15 @@ def app_policies(release: Release, own: Policy) -> list[Policy]:
     """One for each of the publisher's apps. The caller's own lists narrow the publisher's."""
     if own.image_digests == ():  # a policy for the platform
         return [own]
+    # Either can make a pinned image run other code, so whoever pins the image decides both.
+    pins_image = own.image_digests is not None
     policies = [
         replace(
             own,
             image_digests=_common(app.image_digests, own.image_digests),
             price_lists=_common(app.price_lists, own.price_lists),
-            command=own.command or app.command,
-            volumes=own.volumes or app.volumes,
+            command=own.command if pins_image else own.command or app.command,
+            volumes=own.volumes if pins_image else own.volumes or app.volumes,
         )
         for app in release.apps
     ]

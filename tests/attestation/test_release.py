@@ -132,3 +132,12 @@ def test_a_malformed_statement_is_named(enclave):
     ):
         with pytest.raises(ReleaseError, match=words):
             read_release(statement)
+
+
+@pytest.mark.parametrize("override", [{"command": ("sh",)}, {"volumes": ("code:/app",)}])
+def test_a_publisher_cannot_run_other_code_in_an_image_that_the_caller_pinned(enclave, override):
+    own = changed(PINNED, image_digests=app_of(enclave).image_digests)
+    enclave.load(**override)
+    statement = signed(enclave, apps=[app_of(enclave, **override)])
+    assert failed(enclave, statement, own) == [11]
+    assert failed(enclave, statement, changed(own, **override)) == []
