@@ -115,7 +115,8 @@ def conclude(presented: Presented, claims: Claims, bound_to: str, trust: Trust, 
         key=lambda each: _faults(each.checks),
     )
     pinned = vm.checks + min(
-        (_app_checks(presented.manifest, claims, overrides, each) for each in apps), key=_faults
+        (_app_checks(presented.manifest, claims, overrides, each, own) for each in apps),
+        key=_faults,
     )
     if own.publisher and not release:
         pinned = [Check(c.number, c.name, "not checked", "it needs the release") for c in pinned]
@@ -179,7 +180,7 @@ def _vm_checks(presented: Presented, claims: Claims, found: Findings, trust: Tru
 
 
 def _app_checks(
-    manifest: bytes | None, claims: Claims, overrides: Overrides | None, policy: Policy
+    manifest: bytes | None, claims: Claims, overrides: Overrides | None, policy: Policy, own: Policy
 ) -> list[Check]:
     image = checks.pinned(Step.IMAGE, claims.image_digest, policy.image_digests)
     if claims.of_workload:
@@ -187,7 +188,8 @@ def _app_checks(
         return [image, prices, checks.overrides(overrides, policy)]
     no_app = "none: this is the platform, not an app"
     return [
-        Step.IMAGE.passed(no_app) if policy.image_digests == () else image,
+        # A release can leave the list empty too, but only the caller can ask for the platform.
+        Step.IMAGE.passed(no_app) if own.image_digests == () else image,
         checks.pinned(Step.PRICE_LIST, None, policy.price_lists),
         Step.OVERRIDES.passed(no_app),
     ]

@@ -1,6 +1,7 @@
 """What a signed release lets pass, and what it cannot loosen."""
 
 import time
+from datetime import UTC, datetime, timedelta
 
 import jwt
 import msgspec
@@ -13,6 +14,7 @@ from tollhouse import Policy, SnpPin, VerificationError
 from tollhouse.attestation import release
 from tollhouse.attestation.encoding import b64u, from_b64u, sha256
 from tollhouse.attestation.layouts import fingerprint
+from tollhouse.attestation.leaf import issue_leaf
 from tollhouse.attestation.release import ReleaseError, publisher_of, read_release, sign_release
 from tollhouse.attestation.verify import Presented, Trust, verify
 
@@ -141,3 +143,13 @@ def test_a_publisher_cannot_run_other_code_in_an_image_that_the_caller_pinned(en
     statement = signed(enclave, apps=[app_of(enclave, **override)])
     assert failed(enclave, statement, own) == [11]
     assert failed(enclave, statement, changed(own, **override)) == []
+
+
+def test_no_statement_makes_an_apps_policy_accept_the_platform(enclave):
+    until = datetime.now(UTC) + timedelta(hours=1)
+    enclave.leaf = issue_leaf(enclave.authority, enclave.key, until, enclave.platform, None)
+    for apps in ([], None):
+        statement = signed(enclave, apps=apps)
+        for own in (PINNED, changed(PINNED, image_digests=OTHER_IMAGE)):
+            assert 9 in failed(enclave, statement, own)
+        assert failed(enclave, statement, changed(PINNED, image_digests=())) == []
