@@ -19,6 +19,11 @@ MOST_BYTES = 256 * 1024  # about a thousand apps
 LAST_SERIAL = 2**53 - 1
 LAST_SECOND = 2**37
 
+_PRIME = 2**255 - 19
+_ORDER_8 = 0x7A03AC9277FDC74EC6CC392CFA53202A0F67100D760B3CBA4FD84D3D706A17C7
+# The y of each point of small order, such as a placeholder of zeros. Anyone can sign for those.
+_WEAK_KEYS = (0, 1, _PRIME - 1, _ORDER_8, _PRIME - _ORDER_8)
+
 # A statement can supply these pins, and can loosen nothing else in a caller's policy.
 _HARDWARE_KEYS = ("tdx", "snp", "azure")
 _VM_KEYS = (*_HARDWARE_KEYS, "boot", "ca")
@@ -70,8 +75,7 @@ def read_release(statement: bytes) -> Release:
         if signed["header"].get("typ") != RELEASE_TYPE:
             raise ReleaseError(f"the statement is not of the type {RELEASE_TYPE}")
         release = msgspec.json.decode(signed["payload"], type=Release)
-        key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(release.publisher))
-        jwt.api_jws.decode(statement, key, algorithms=["EdDSA"])
+        jwt.api_jws.decode(statement, _public_key(release.publisher), algorithms=["EdDSA"])
     except jwt.InvalidSignatureError:
         raise ReleaseError("the statement was altered, or its publisher did not sign it") from None
     except (jwt.PyJWTError, ValueError, RecursionError) as error:
@@ -128,6 +132,13 @@ def app_policies(release: Release, own: Policy) -> list[Policy]:
         for app in release.apps
     ]
     return policies or [replace(own, image_digests=())]
+
+
+def _public_key(publisher: str) -> Ed25519PublicKey:
+    point = bytes.fromhex(publisher)
+    if int.from_bytes(point, "little") % 2**255 % _PRIME in _WEAK_KEYS:
+        raise ReleaseError(f"{publisher} is no publisher's key: anyone can sign for it")
+    return Ed25519PublicKey.from_public_bytes(point)
 
 
 def _only(keys: Sequence[str], policy: Policy) -> Policy:

@@ -153,3 +153,23 @@ def test_no_statement_makes_an_apps_policy_accept_the_platform(enclave):
         for own in (PINNED, changed(PINNED, image_digests=OTHER_IMAGE)):
             assert 9 in failed(enclave, statement, own)
         assert failed(enclave, statement, changed(PINNED, image_digests=())) == []
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        "00" * 32,
+        "01" + "00" * 31,
+        "ec" + "ff" * 30 + "7f",
+        "ee" + "ff" * 31,
+        "c7176a703d4dd84fba3c0b760d10670f2a2053fa2c39ccc64ec7fd7792ac037a",
+        "26e8958fc2b227b045c3f489f2ef98f0d5dfac05d3c63339b13802886d53fc85",
+    ],
+)
+def test_a_key_for_which_anyone_can_sign_is_no_publisher(enclave, key):
+    good = read_release(signed(enclave))
+    neutral = b64u(b"\1" + bytes(63)).encode()  # which fits one message in eight, or more
+    for serial in range(1, 65):
+        unsigned = forged(changed(good, publisher=key, serial=serial)).rpartition(b".")[0]
+        with pytest.raises(ReleaseError):
+            read_release(unsigned + b"." + neutral)
