@@ -46,6 +46,9 @@ def _examine_azure(evidence: hcl.AzureEvidence, collateral: bytes | None, at: in
     except InvalidSignature:
         raise EvidenceError("the paravisor's TPM did not sign the quote") from None
     nonce, pcrs = quote.read()
+    # The guest selects them. Without this one, the paravisor's RTMRs would stand for its boot.
+    if 4 not in pcrs:
+        raise EvidenceError("the TPM's quote leaves out PCR 4, which holds the boot programs")
     signature = found.signature
     if signature.outcome == "passed":
         signature = Step.SIGNATURE.passed(f"from the paravisor's TPM, {signature.detail}")

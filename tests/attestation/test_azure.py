@@ -10,10 +10,12 @@ from tests.support import boots, hardware
 from tests.support.azure import NO_AZURE, azure_vm, software_tpm
 from tests.support.stand_in import Enclave, StandIn
 from tollhouse import Client, Consent, Policy, VerificationError, verify_bundle
-from tollhouse.attestation import azure
+from tollhouse.attestation import azure, simulator
+from tollhouse.attestation import tpm as tpm_tools
 from tollhouse.attestation.errors import EvidenceError, ProviderError
 from tollhouse.attestation.examine import examine
 from tollhouse.attestation.hcl import AzureEvidence
+from tollhouse.attestation.policy import AzurePin
 from tollhouse.attestation.providers import open_provider
 from tollhouse.attestation.simulator import Simulator
 
@@ -149,3 +151,20 @@ def test_a_manager_on_azure_sells_with_receipts(vm, tpm, deploy):
         assert verify_bundle(bundle, policy=policy).credits == 5000
     with pytest.raises(VerificationError, match="no boot log"):
         verify_bundle(bundle, policy=built)
+
+
+def test_a_quote_that_leaves_out_the_boot_is_not_judged_by_the_paravisors_registers(
+    tpm, monkeypatch
+):
+    events = boots.as_ccel(boots.BOOT)
+    rtmrs = {f"rtmr{n}": boots.register(events, n + 1, "sha384") for n in range(3)}
+    monkeypatch.setattr(simulator, "simulated_measurement", lambda n: rtmrs.get(n, bytes(48)))
+    monkeypatch.setattr(tpm_tools, "_PCRS", "sha256:0,1")
+    machine = hardware.pin_as_intel(monkeypatch, Simulator())
+    policy = Policy(azure=(AzurePin(mrtd="00" * 48),), boot=(boots.boot_pin("sha384"),))
+    with azure_vm(tpm, tpm.claims, machine) as vm:
+        enclave = Enclave(open_provider("auto", **vm.settings), profile="production")
+        enclave.provider.collateral = machine.collateral
+        enclave.documents["/__privasys/boot-log"] = boots.encode_log(events, "sha384")
+        with StandIn(enclave) as server:
+            assert "leaves out PCR 4" in refusal(server, policy).failures[0].detail
