@@ -116,7 +116,12 @@ def _covers_image(pin: Pin) -> bool:
     if isinstance(pin, SnpPin):
         return pin.covers_image
     if isinstance(pin, AzurePin):
-        return all(getattr(pin, name) for name in _BOOT_PCRS) and _was_extended(pin.pcr4)
+        return (
+            all(getattr(pin, name) for name in _BOOT_PCRS)
+            and _was_extended(pin.pcr4)
+            # Where GRUB, the kernel and systemd's stub measure a command line.
+            and any(map(_was_extended, (pin.pcr8, pin.pcr9, pin.pcr11, pin.pcr12)))
+        )
     return _was_extended(pin.rtmr1) and _was_extended(pin.rtmr2)
 
 

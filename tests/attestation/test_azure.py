@@ -168,3 +168,15 @@ def test_a_quote_that_leaves_out_the_boot_is_not_judged_by_the_paravisors_regist
         enclave.documents["/__privasys/boot-log"] = boots.encode_log(events, "sha384")
         with StandIn(enclave) as server:
             assert "leaves out PCR 4" in refusal(server, policy).failures[0].detail
+
+
+def test_pcrs_that_hold_no_command_line_cover_only_the_firmware(monkeypatch):
+    events = [event for event in boots.BOOT if event[0] < 8]
+    amd = hardware.Amd(monkeypatch=monkeypatch)
+    with software_tpm(events) as tpm, azure_vm(tpm, tpm.provision(), amd) as vm:
+        enclave = Enclave(open_provider("auto", **vm.settings), profile="production")
+        base = Policy(snp_crl_required=False)
+        with StandIn(enclave) as server:
+            saved = refusal(server, base).as_policy(base)
+            assert "only the firmware" in attest(server, saved).proved
+            assert failed(server, changed(saved, ca=None)) == [1]
