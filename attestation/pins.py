@@ -84,7 +84,9 @@ def pinning(found: Findings, authority: str | None, base: Policy) -> Policy:
     return policy
 
 
-def still_trusted(found: Findings, matched: Match, policy: Policy) -> tuple[str, ...]:
+def still_trusted(
+    found: Findings, matched: Match, policy: Policy, *, has_ca: bool
+) -> tuple[str, ...]:
     """Who could make a VM pass that runs something else."""
     parties = ["Intel" if found.tee.endswith("tdx") else "AMD", "the firmware's authors"]
     if found.tee in hcl.HARDWARE:
@@ -93,6 +95,13 @@ def still_trusted(found: Findings, matched: Match, policy: Policy) -> tuple[str,
         parties.append("the host, whose ACPI tables are not pinned (rtmr0)")
     if matched.scope is Scope.FIRMWARE:
         parties += ["whoever holds the CA's key", "the host, which can change the VM's disk"]
+    if matched.scope is Scope.REGISTERS:
+        who = (
+            "the host and whoever holds the CA's key"
+            if has_ca
+            else "anyone who boots those programs"
+        )
+        parties.append(f"{who}, unless the boot names the root disk's hash")
     if policy.publisher:
         parties.append("the publisher")
     return tuple(parties)

@@ -133,7 +133,8 @@ def conclude(presented: Presented, claims: Claims, bound_to: str, trust: Trust, 
     )
     if found.simulated:
         return replace(_accepted(report), proved="nothing, since the evidence is simulated")
-    trusted = pins.still_trusted(found, vm.matched, own)
+    has_ca = vm.rests_on_ca or bool(trust.authorities)
+    trusted = pins.still_trusted(found, vm.matched, own, has_ca=has_ca)
     return replace(_accepted(report), proved=vm.matched.scope.value, trusted=trusted)
 
 

@@ -143,3 +143,13 @@ def test_a_plain_policy_fetches_no_log_and_no_release():
         client.attest()
     paths = {path.removeprefix("/__privasys/") for _, path, *_ in server.requests}
     assert paths == {"attest", "manifest", "collateral"}
+
+
+def test_registers_alone_do_not_say_whose_disk_was_booted(monkeypatch):
+    ours = tdx_vm(monkeypatch)
+    strangers = Enclave(ours.provider, profile="production")
+    saved = refusal(ours, Policy()).as_policy(Policy())
+    assert "anyone who boots those programs" in attest(strangers, saved).trusted[-1]
+    with_ca = changed(saved, ca=(attest(ours, saved).ca,))
+    for seen in (attest(ours, with_ca), attest(ours, saved, ca=ours.authority.cert_pem)):
+        assert "the host and whoever holds the CA's key" in seen.trusted[-1]
