@@ -195,3 +195,23 @@ def test_an_answer_that_nobody_claims_is_counted_and_still_not_paid_twice(
     eventually(lambda: budget.spent)
     assert post(way, ask, 1).headers["Idempotent-Replayed"] == "true"
     assert (budget.spent, budget.reserved, calls_and_fees(manager)) == (5000, 0, (1, 1))
+
+
+@pytest.mark.parametrize("per_attempt", ["Traceparent", "X-Attempt"])
+def test_requests_that_differ_only_in_a_header_each_get_their_own_answer(
+    manager, way, ask, per_attempt
+):
+    def attempt(user, retries, **options):
+        headers = {"X-User": user, per_attempt: f"{user}-{retries}"}
+        return post(way, ask, retries, headers=headers, **options)
+
+    gone, users = threading.Event(), ["a", "b"]
+    manager.app.script = lambda seen: gone.wait(30) and say(seen, seen.header("x-user"))
+    for user in users:
+        with pytest.raises(httpx2.ReadTimeout):
+            attempt(user, 0, timeout=IMPATIENT)
+    gone.set()
+    eventually(lambda: len(manager.fees()) == 2)
+    assert attempt("c", None).json()["text"] == "c"
+    assert [attempt(user, 1).json()["text"] for user in users] == users
+    assert calls_and_fees(manager) == (3, 3)

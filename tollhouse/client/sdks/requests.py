@@ -19,8 +19,14 @@ WHOLE_BYTES = 8 * MIB
 RETRY_BYTES = 256 * MIB  # a retry is read whole, to find out which call it repeats
 
 _WITHHELD = frozenset((*API_KEY_HEADERS, "host"))
-# Any other header may differ between attempts, as those for tracing do.
+# These are the same in every attempt. Any other header may differ.
 _IDENTIFYING = (b"idempotency-key", b"accept", b"accept-encoding", b"content-encoding", b"range")
+# And these, which count or trace attempts, do.
+_PER_ATTEMPT = (
+    *("x-stainless-", "traceparent", "tracestate", "baggage", "b3", "x-b3-", "sentry-trace"),
+    *("x-datadog-", "x-amzn-trace-id", "x-cloud-trace-context", "x-request-id"),
+    *("request-id", "x-ms-client-request-id", "amz-sdk-request", "x-amz-date", "x-retry", "date"),
+)
 _BOUNDARY = re.compile(rb'multipart/.*;\s*boundary="?([^";\s]+)', re.IGNORECASE)
 
 
@@ -81,6 +87,11 @@ class SdkRequest:
         self.is_short = length.isdigit() and content_length(length) <= WHOLE_BYTES
         identity = method, target, self.is_short, [fields.get(name) for name in _IDENTIFYING]
         self.head_hash = hashlib.sha256(repr(identity).encode()).digest()
+        self.traits = frozenset(
+            hash((name, value.partition(";")[0] if form and name == "content-type" else value))
+            for name, value in self._headers.items()
+            if not name.startswith(_PER_ATTEMPT)
+        )
         self.body_hash = b""  # until the body's end has been seen
         self.progress_time = 0.0  # of an upload
         self._hash = BodyHash(self.boundary)

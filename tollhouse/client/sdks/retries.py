@@ -8,11 +8,14 @@ that each retry takes the place of one of them.
 |-----------------------|--------------------------------------------------------|
 | It is a first attempt | None                                                   |
 | It is a retry         | A LOST call, else a FAILED one, else the latest SERVED |
-| Nothing               | A LOST call                                            |
+| Nothing               | A LOST call with the same headers                      |
+
+A header may say whose request it is, so of several calls a retry takes the one whose headers are
+most like its own.
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import Generic, NamedTuple, TypeVar
 
@@ -36,10 +39,15 @@ class _Place(NamedTuple):
     body_hash: bytes
 
 
+class _Attempt(NamedTuple):
+    retries: int
+    traits: frozenset[int]
+
+
 class History(Generic[Call]):
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self._calls: dict[_Place, dict[Call, int]] = {}  # each with its count of retries
+        self._calls: dict[_Place, dict[Call, _Attempt]] = {}  # each with its latest
         self._places: dict[Call, _Place] = {}
         self._expiries: OrderedDict[Call, float] = OrderedDict()
         self._lost_heads: Counter[bytes] = Counter()
@@ -82,8 +90,23 @@ class History(Generic[Call]):
             return None
         if request.retries is None:
             lost = self._calls.get(_Place(Fate.LOST, request.head_hash, request.body_hash), {})
-            return next(reversed(lost), None)
-        previous = request.retries - 1
+            return next((c for c in reversed(lost) if lost[c].traits == request.traits), None)
+        closest: tuple[int, Call] | None = None
+        for call, attempt in self._candidates(request, request.retries - 1):
+            distance = len(attempt.traits ^ request.traits)
+            if closest is None or distance < closest[0]:
+                closest = distance, call
+            if not distance:
+                break
+        if closest is None:
+            return None
+        if self._places[call := closest[1]].fate is Fate.FAILED:
+            self.forget(call)
+            return None
+        return call
+
+    def _candidates(self, request: SdkRequest, previous: int) -> Iterator[tuple[Call, _Attempt]]:
+        """The likeliest first."""
         for fate, counts in (
             (Fate.LOST, range(previous, previous + 1)),
             (Fate.FAILED, range(previous, previous + 1)),
@@ -94,17 +117,12 @@ class History(Generic[Call]):
         ):
             for body_hash in (request.body_hash, b""):  # an unfinished upload has none
                 calls = self._calls.get(_Place(fate, request.head_hash, body_hash), {})
-                for call, retries in reversed(calls.items()):
-                    if counts is not None and retries not in counts:
-                        continue
-                    if fate is not Fate.FAILED:
-                        return call
-                    self.forget(call)
-                    return None
-        return None
+                for call, attempt in reversed(calls.items()):
+                    if counts is None or attempt.retries in counts:
+                        yield call, attempt
 
     def _file(self, call: Call, request: SdkRequest, fate: Fate) -> None:
         place = self._places[call] = _Place(fate, request.head_hash, request.body_hash)
-        self._calls.setdefault(place, {})[call] = request.retries or 0
+        self._calls.setdefault(place, {})[call] = _Attempt(request.retries or 0, request.traits)
         if fate is Fate.LOST and request.body_hash:
             self._lost_heads[request.head_hash] += 1
