@@ -11,6 +11,7 @@ from tollhouse.attestation.encoding import b64u, from_b64u
 from tollhouse.proxy.core.errors import Refusal, method_not_allowed
 from tollhouse.proxy.core.exchange import Peer, Reply, Request, send_json
 from tollhouse.proxy.core.hub import QuoteSource, Services
+from tollhouse.proxy.core.memory_budget import count_buffered
 from tollhouse.proxy.core.messages import Quoted
 from tollhouse.wire.headers import JSON, NO_STORE, Headers
 
@@ -110,7 +111,9 @@ async def _send_document(
 ) -> None:
     if request.method != "GET":
         raise method_not_allowed("GET")
-    await reply.send(200, [kind, NO_STORE], await read())
+    document = await read()
+    count_buffered(request, 2 * len(document))  # as the hub sent it, and encrypted
+    await reply.send(200, [kind, NO_STORE], document)
 
 
 def _read_ask(body: bytes, spki_hash: bytes) -> tuple[str, bytes]:

@@ -154,3 +154,13 @@ def test_a_platform_policy_accepts_no_app(manager):
     run("attest", manager.management_url, SIMULATED, "--policy=saved")
     refused = run("call", f"{manager.url}/free", SIMULATED, "--policy=saved", code=1)
     assert ("check 9" in refused.stderr, manager.app.requests) == (True, [])
+
+
+def test_a_large_statement_counts_against_its_readers_share_of_memory(deploy):
+    manager = deploy(limits={"buffered_bytes": 100_000})
+    app = Policy(image_digests=("sha256:" + "0" * 64,), price_lists=("0" * 64,))
+    for count, status in ((10, 200), (1000, 503)):
+        expires = int(time.time()) + 60
+        statement = sign_release(Ed25519PrivateKey.generate(), 1, expires, [], [app] * count)
+        assert manager.admin("PUT", "/api/v1/release", {"statement": statement}).status == 200
+        assert manager.request("GET", "/__privasys/release").status == status
