@@ -67,8 +67,8 @@ def issuer(
     if scope is Scope.FIRMWARE:
         return Step.CHAIN.failed(
             "the pinned measurements are not known to cover more than the firmware, so anyone's "
-            "VM of this shape may have them: pin the manager's CA too, with --ca or the policy's "
-            "`ca`, which --save-policy writes"
+            "VM of this shape may have them: pin the manager's CA too, with the policy's `ca`, "
+            "which --save-policy writes, or for a connection with --ca"
         )
     return Step.CHAIN.not_pinned("no CA given; the pinned measurements vouch for the leaf")
 

@@ -59,7 +59,7 @@ def match(found: Findings, policy: Policy, *, required: bool) -> Match:
 
 
 def pinning(found: Findings, authority: str | None, base: Policy) -> Policy:
-    """`base`, with the measurements that were seen, and the CA if they need it."""
+    """`base`, with the measurements that were seen, and the CA unless they cover our image."""
     seen = found.measurements
     earlier = match(found, base, required=False)
     kept = list(msgspec.to_builtins(earlier.pin) or ())
@@ -75,11 +75,9 @@ def pinning(found: Findings, authority: str | None, base: Policy) -> Policy:
     if found.tcb_versions:
         pins["snp_minimum_tcb"] = dict(found.tcb_versions)
     policy = msgspec.convert(msgspec.to_builtins(base) | pins, Policy)
-    if (
-        authority
-        and policy.ca is None
-        and match(found, policy, required=True).scope is Scope.FIRMWARE
-    ):
+    # A stock cloud image gives anyone's VM the same registers, and we cannot tell it from another.
+    in_doubt = match(found, policy, required=True).scope in (Scope.FIRMWARE, Scope.REGISTERS)
+    if authority and policy.ca is None and in_doubt:
         return msgspec.structs.replace(policy, ca=(authority,))
     return policy
 

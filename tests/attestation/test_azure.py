@@ -70,8 +70,9 @@ def test_a_caller_pins_the_paravisor_and_the_boot(vm, tpm):
         assert (built.tee, built.simulated, built.rests_on_ca) == (vm.tee, False, False)
         assert "the pinned VM image" in built.proved and "Microsoft" in " ".join(built.trusted)
 
-        saved = seen.as_policy(Policy())
-        assert (saved.ca, "command line" in attest(server, saved).proved) == (None, True)
+        assert seen.as_policy(Policy()).ca == (built.ca,)
+        saved = changed(seen.as_policy(Policy()), ca=None)
+        assert "command line" in attest(server, saved).proved
         assert failed(server, changed(saved, azure=(changed(saved.azure[0], pcr4="ab" * 32),))) == [
             6
         ]

@@ -104,7 +104,7 @@ def test_a_receipt_says_whose_vm_it_was(cloud):
 def test_a_saved_policy_pins_the_hosts_acpi_tables(monkeypatch):
     ours = tdx_vm(monkeypatch)
     saved = refusal(ours, Policy()).as_policy(Policy())
-    assert (saved.tdx[0].rtmr0, saved.ca) == (simulated_measurement("rtmr0").hex(), None)
+    assert saved.tdx[0].rtmr0 == simulated_measurement("rtmr0").hex()
     assert "ACPI" not in " ".join(attest(ours, saved).trusted)
     other_tables = tdx_vm(monkeypatch, rtmr0=b"x" * 48)
     assert failed(other_tables, saved) == [6]
@@ -148,8 +148,9 @@ def test_a_plain_policy_fetches_no_log_and_no_release():
 def test_registers_alone_do_not_say_whose_disk_was_booted(monkeypatch):
     ours = tdx_vm(monkeypatch)
     strangers = Enclave(ours.provider, profile="production")
-    saved = refusal(ours, Policy()).as_policy(Policy())
+    with_ca = refusal(ours, Policy()).as_policy(Policy())
+    assert [check.number for check in refusal(strangers, with_ca).failures] == [1]
+    saved = changed(with_ca, ca=None)
     assert "anyone who boots those programs" in attest(strangers, saved).trusted[-1]
-    with_ca = changed(saved, ca=(attest(ours, saved).ca,))
     for seen in (attest(ours, with_ca), attest(ours, saved, ca=ours.authority.cert_pem)):
         assert "the host and whoever holds the CA's key" in seen.trusted[-1]

@@ -116,7 +116,7 @@ def test_mistakes_in_signing_are_named(manager, tmp_path):
         run("release", "sign", "--key=key", "--vm=vm", "--serial=3").stdout
     )
     shown = json.loads(run("release", "show", "signed").stdout)
-    assert (shown["serial"], list(shown["vms"][0]), shown["apps"]) == (3, ["tdx"], [])
+    assert (shown["serial"], list(shown["vms"][0]), shown["apps"]) == (3, ["ca", "tdx"], [])
     to_an_app = run(
         "release", "publish", manager.url, "signed", "--ca", manager.ca, SIMULATED, code=1
     )
