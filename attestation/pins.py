@@ -59,7 +59,7 @@ def match(found: Findings, policy: Policy, *, required: bool) -> Match:
 
 
 def pinning(found: Findings, authority: str | None, base: Policy) -> Policy:
-    """`base`, with the measurements that were seen, and the CA if they need it."""
+    """`base`, with the measurements that were seen, and the CA unless they cover our image."""
     seen = found.measurements
     earlier = match(found, base, required=False)
     kept = list(msgspec.to_builtins(earlier.pin) or ())
@@ -75,16 +75,16 @@ def pinning(found: Findings, authority: str | None, base: Policy) -> Policy:
     if found.tcb_versions:
         pins["snp_minimum_tcb"] = dict(found.tcb_versions)
     policy = msgspec.convert(msgspec.to_builtins(base) | pins, Policy)
-    if (
-        authority
-        and policy.ca is None
-        and match(found, policy, required=True).scope is Scope.FIRMWARE
-    ):
+    # A stock cloud image gives anyone's VM the same registers, and we cannot tell it from another.
+    in_doubt = match(found, policy, required=True).scope in (Scope.FIRMWARE, Scope.REGISTERS)
+    if authority and policy.ca is None and in_doubt:
         return msgspec.structs.replace(policy, ca=(authority,))
     return policy
 
 
-def still_trusted(found: Findings, matched: Match, policy: Policy) -> tuple[str, ...]:
+def still_trusted(
+    found: Findings, matched: Match, policy: Policy, *, has_ca: bool
+) -> tuple[str, ...]:
     """Who could make a VM pass that runs something else."""
     parties = ["Intel" if found.tee.endswith("tdx") else "AMD", "the firmware's authors"]
     if found.tee in hcl.HARDWARE:
@@ -93,6 +93,13 @@ def still_trusted(found: Findings, matched: Match, policy: Policy) -> tuple[str,
         parties.append("the host, whose ACPI tables are not pinned (rtmr0)")
     if matched.scope is Scope.FIRMWARE:
         parties += ["whoever holds the CA's key", "the host, which can change the VM's disk"]
+    if matched.scope is Scope.REGISTERS:
+        who = (
+            "the host and whoever holds the CA's key"
+            if has_ca
+            else "anyone who boots those programs"
+        )
+        parties.append(f"{who}, unless the boot names the root disk's hash")
     if policy.publisher:
         parties.append("the publisher")
     return tuple(parties)
@@ -116,7 +123,12 @@ def _covers_image(pin: Pin) -> bool:
     if isinstance(pin, SnpPin):
         return pin.covers_image
     if isinstance(pin, AzurePin):
-        return all(getattr(pin, name) for name in _BOOT_PCRS) and _was_extended(pin.pcr4)
+        return (
+            all(getattr(pin, name) for name in _BOOT_PCRS)
+            and _was_extended(pin.pcr4)
+            # Where GRUB, the kernel and systemd's stub measure a command line.
+            and any(map(_was_extended, (pin.pcr8, pin.pcr9, pin.pcr11, pin.pcr12)))
+        )
     return _was_extended(pin.rtmr1) and _was_extended(pin.rtmr2)
 
 
