@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tollhouse.manifest.errors import ManifestError, quoted
 from tollhouse.manifest.fields import Fields
 from tollhouse.manifest.model import Configure, Manifest, Tool
-from tollhouse.manifest.patterns import Pattern, endpoint_pattern
+from tollhouse.manifest.patterns import PLACEHOLDER, Pattern, endpoint_pattern
 from tollhouse.manifest.routes import BadPath
-from tollhouse.manifest.rules import ACCESS_RULES, read_access, read_price, read_when
+from tollhouse.manifest.rules import ACCESS_RULES, read_access, read_places, read_price, read_when
+from tollhouse.manifest.sharing import Entry, share_routes
 from tollhouse.manifest.surfaces import METHODS, read_surfaces
 
 MAX_NAME = 256  # a tool's name goes into every fee
@@ -20,16 +21,6 @@ _VARIABLE = re.compile("[A-Za-z_][A-Za-z0-9_]{0,127}")
 _NEVER_PRICED = (".well-known", "__privasys")
 # Parameters as other routers write them. Taken literally, these would match no real request.
 _FOREIGN_PARAMETER = re.compile(r"^:|[{}<>*]|^\[.*\]$")
-
-
-@dataclass(frozen=True, slots=True)
-class _Entry:
-    """A tool as declared, before we look at the others on its route."""
-
-    tool: Tool
-    pattern: Pattern | None
-    rules: Fields
-    is_mcp_tool: bool
 
 
 def read_document(document: object, static_prefixes: Iterable[str] = ()) -> Manifest:
@@ -49,7 +40,7 @@ def read_document(document: object, static_prefixes: Iterable[str] = ()) -> Mani
     entries = [_read_tool(index, entry, mcp, ignored) for index, entry in enumerate(listed)]
     configure = _read_configure(top, entries, ignored)
     entries = [_without_uncollectable_price(entry, configure, ignored) for entry in entries]
-    tools = _share_routes(entries)
+    tools = share_routes(entries)
 
     closed = [
         (endpoint_pattern(tool.endpoint), f"the tool {quoted(tool.name)}")
@@ -89,7 +80,7 @@ def _misplaced(fields: Fields, whose: str) -> list[str]:
     ]
 
 
-def _read_tool(index: int, entry: object, mcp: str | None, ignored: list[str]) -> _Entry:
+def _read_tool(index: int, entry: object, mcp: str | None, ignored: list[str]) -> Entry:
     unnamed = Fields(entry, path=f"tools[{index}]")
     name = unnamed.text("name")
     if not (0 < len(name) <= MAX_NAME and name.isprintable() and name.strip()):
@@ -125,10 +116,24 @@ def _read_tool(index: int, entry: object, mcp: str | None, ignored: list[str]) -
         access=access,
         title=fields.text("title"),
         when=read_when(rules),
+        places=read_places(rules),
     )
-    if tool.when and tool.method in ("GET", "HEAD"):
-        raise ManifestError(rules.about("when", f"needs a body, which {tool.method} has not"))
-    return _Entry(tool, pattern, rules, is_mcp_tool)
+    _check_places(tool, rules)
+    return Entry(tool, pattern, rules, is_mcp_tool)
+
+
+def _check_places(tool: Tool, rules: Fields) -> None:
+    in_body = set(tool.places.values()) - {"path", "query"}
+    if (tool.when or in_body) and tool.method in ("GET", "HEAD"):
+        key = "when" if tool.when else "in"
+        raise ManifestError(rules.about(key, f"needs a body, which {tool.method} has not"))
+    if tool.when and tool.sends_form:
+        raise ManifestError(rules.about("when", "needs a JSON body, and `in` makes a form"))
+    parameters = PLACEHOLDER.findall(tool.endpoint)
+    for name, place in tool.places.items():
+        if (place == "path") != (name in parameters):
+            complaint = 'must be "path" if, and only if, the endpoint has that parameter'
+            raise ManifestError(rules.child("in").about(name, complaint))
 
 
 def _pattern(endpoint: str) -> Pattern | None:
@@ -143,6 +148,11 @@ def _pattern(endpoint: str) -> Pattern | None:
 
 def _has_foreign_parameter(pattern: Pattern) -> bool:
     return any(_FOREIGN_PARAMETER.search(segment) for segment in pattern if segment)
+
+
+def is_matchable(endpoint: str) -> bool:
+    pattern = _pattern(endpoint)
+    return pattern is not None and not _has_foreign_parameter(pattern)
 
 
 def _path(fields: Fields, key: str) -> str:
@@ -161,7 +171,7 @@ def _method(fields: Fields) -> str | None:
     return method or None
 
 
-def _read_configure(top: Fields, entries: list[_Entry], ignored: list[str]) -> Configure | None:
+def _read_configure(top: Fields, entries: list[Entry], ignored: list[str]) -> Configure | None:
     """From `configure`, or else one of the older forms: `config_api` or a `role: "config"` tool."""
     found = []
     for key, path_key in (("configure", "endpoint"), ("config_api", "path")):
@@ -183,8 +193,8 @@ def _read_configure(top: Fields, entries: list[_Entry], ignored: list[str]) -> C
 
 
 def _without_uncollectable_price(
-    entry: _Entry, configure: Configure | None, ignored: list[str]
-) -> _Entry:
+    entry: Entry, configure: Configure | None, ignored: list[str]
+) -> Entry:
     tool, pattern = entry.tool, entry.pattern
     if not tool.price or entry.is_mcp_tool:
         return entry
@@ -192,6 +202,7 @@ def _without_uncollectable_price(
         reason = 'its `endpoint` is not a path such as "/browse"'
     elif _has_foreign_parameter(pattern):
         reason = "a parameter in its `endpoint` must be a whole segment, written {name}"
+        reason += ", or {name...} at the end"
     elif len(pattern) > 1 and pattern[0] in _NEVER_PRICED:
         reason = f"routes under /{pattern[0]}/ are always free"
     elif tool.role == "config" or (configure and pattern == endpoint_pattern(configure.path)):
@@ -200,47 +211,3 @@ def _without_uncollectable_price(
         return entry
     ignored.append(entry.rules.about("price", f"is not charged: {reason}"))
     return replace(entry, tool=replace(tool, price=None))
-
-
-def _share_routes(entries: list[_Entry]) -> tuple[Tool, ...]:
-    """A rule covers its route for every method. Only `when` lets one route have several prices."""
-    _check_choices(entries)
-    pricing = _declarers([entry for entry in entries if not entry.tool.when], "price", "price")
-    guarding = _declarers(entries, "auth", "access")
-    tools = []
-    for entry in entries:
-        tool = entry.tool
-        if (priced := pricing.get(entry.pattern)) and priced.price != tool.price:
-            tool = replace(tool, price=priced.price, shares_price=True)
-        if guarded := guarding.get(entry.pattern):
-            tool = replace(tool, access=guarded.access)
-        tools.append(tool)
-    return tuple(tools)
-
-
-def _check_choices(entries: list[_Entry]) -> None:
-    first = {entry.pattern: entry.tool for entry in reversed(entries) if entry.tool.when}
-    taken: dict[object, Tool] = {}
-    for entry in entries:
-        tool = entry.tool
-        if entry.pattern is None or not (other := first.get(entry.pattern)):
-            continue
-        if tool.when.keys() != other.when.keys():
-            complaint = f"must name the same places as that of {quoted(other.name)}"
-        elif (other := taken.setdefault((entry.pattern, *tool.when.values()), tool)) is not tool:
-            complaint = f"is the same as that of {quoted(other.name)}"
-        else:
-            continue
-        raise ManifestError(entry.rules.about("when", f"{complaint}, which has the same route"))
-
-
-def _declarers(entries: list[_Entry], key: str, attribute: str) -> dict[Pattern | None, Tool]:
-    """For each route, the first tool that states the rule `key`. Any other must agree with it."""
-    first: dict[Pattern | None, Tool] = {}
-    for entry in entries:
-        if entry.pattern is not None and entry.rules.members.get(key) is not None:
-            other = first.setdefault(entry.pattern, entry.tool)
-            if getattr(other, attribute) != getattr(entry.tool, attribute):
-                complaint = f"differs from that of {quoted(other.name)}, which has the same route"
-                raise ManifestError(entry.rules.about(key, complaint))
-    return first

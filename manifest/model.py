@@ -1,10 +1,11 @@
 """An app's declaration, as it is enforced."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from tollhouse.manifest.errors import quoted
+from tollhouse.manifest.overrides import has_override
 from tollhouse.manifest.patterns import Pattern, Patterns, endpoint_pattern
 from tollhouse.manifest.price import Price
 from tollhouse.manifest.routes import RESERVED, AmbiguousKey, BadPath, key_readings, key_segments
@@ -45,6 +46,16 @@ class Tool:
     when: Mapping[str, str] = field(default_factory=dict, hash=False)
     # The price is another tool's, on the same route. Fees name the tool that declared it.
     shares_price: bool = field(default=False, compare=False)
+    places: Mapping[str, str] = field(default_factory=dict, hash=False)  # its `in`
+
+    @property
+    def sends_form(self) -> bool:
+        return any(place in ("form", "file") for place in self.places.values())
+
+
+def dearest_of(tools: Iterable[Tool | None]) -> Tool | None:
+    priced = (tool for tool in tools if tool and tool.price)
+    return max(priced, key=lambda tool: tool.price.most if tool.price else 0, default=None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,15 +78,45 @@ class Route:
     declared: bool
     priced: Tool | None = None
     guarded: Tool | None = None
-    choices: tuple[
-        Tool, ...
-    ] = ()  # those with a `when`. Until one is chosen, `priced` is the dearest.
+    # The tools that a method or a `when` tells apart. Until one is chosen, `priced` is the dearest.
+    choices: tuple[Tool, ...] = ()
+    methods: Mapping[str, "Route"] = field(default_factory=dict, hash=False)
 
     def needs_choice(self, method: str) -> bool:
-        return bool(self.choices) and method != "HEAD" and method != "OPTIONS"
+        return method in self.methods or (bool(self.choices) and method not in ("HEAD", "OPTIONS"))
 
-    def chosen(self, content_type: str, target: str, body: bytes) -> "Route":
-        """Raises Unclear."""
+    def needs_body(self, method: str) -> bool:
+        """Whether the choice does. Frameworks look for an override in the body of a POST alone."""
+        own = self.methods.get(method) if self.methods else self
+        if own is None:
+            return False
+        return bool(own.choices) or (method == "POST" and not self._is_covered_by(own.priced))
+
+    def chosen(
+        self,
+        method: str,
+        target: str,
+        header_names: Iterable[bytes],
+        content_type: str,
+        body: bytes,
+    ) -> "Route":
+        """`body` is empty unless it is needed. Raises Unclear."""
+        own = self.methods.get(method) if self.methods else self
+        if own and not (self.methods and has_override(header_names, target, body)):
+            return own._named_by(content_type, target, body) if own.choices else own
+        if not self._is_covered_by(self.priced):
+            raise Unclear(
+                f"the method must be one of {', '.join(self.methods)}, with no override, "
+                "since none of their prices is always the dearest"
+            )
+        return Route(True, self.priced, self.guarded)
+
+    def _is_covered_by(self, tool: Tool | None) -> bool:
+        """Whether a call at that tool's price pays enough, whichever of them the app runs."""
+        prices = (choice.price for choice in self.choices if choice.price)
+        return all(tool and tool.price and tool.price.covers(price) for price in prices)
+
+    def _named_by(self, content_type: str, target: str, body: bytes) -> "Route":
         pointers = self.choices[0].when
         try:
             check_envelope(pointers, content_type, target)
@@ -110,17 +151,11 @@ class Manifest:
 
     def __post_init__(self) -> None:
         paths = (*self.status_paths, *([self.configure.path] if self.configure else ()))
-        sharing: dict[Pattern, list[Route]] = {endpoint_pattern(path): [] for path in paths}
-        choices: dict[Pattern, list[Tool]] = {}
+        sharing: dict[Pattern, list[Tool]] = {endpoint_pattern(path): [] for path in paths}
         for tool in sorted(self.tools, key=lambda tool: tool.shares_price):
             if tool.endpoint:
-                sharing.setdefault(endpoint_pattern(tool.endpoint), []).append(_route_of(tool))
-                if tool.when:
-                    choices.setdefault(endpoint_pattern(tool.endpoint), []).append(tool)
-        routes = {
-            pattern: replace(_strictest(found, True), choices=tuple(choices.get(pattern, ())))
-            for pattern, found in sharing.items()
-        }
+                sharing.setdefault(endpoint_pattern(tool.endpoint), []).append(tool)
+        routes = {pattern: _shared_route(tools) for pattern, tools in sharing.items()}
         literal = {"/" + "/".join(filter(None, p)): r for p, r in routes.items() if all(p)}
         object.__setattr__(self, "_patterns", Patterns(routes.items()))
         object.__setattr__(self, "_literal", literal)
@@ -138,7 +173,8 @@ class Manifest:
         prices = {route.priced.price for route in routes if route.priced}
         if len(prices) > 1:
             raise BadPath("the path can be read as two routes with different prices")
-        return _strictest(routes, bool(prices) or all(route.declared for route in routes))
+        always_paid = any(r.priced and all(tool.price for tool in r.choices) for r in routes)
+        return _strictest(routes, always_paid or all(route.declared for route in routes))
 
     def mcp_route(self, tool: Tool) -> Route | None:
         """The rules of a tool of the app's own MCP server. None for any other tool."""
@@ -159,15 +195,41 @@ def _route_of(tool: Tool) -> Route:
     return Route(True, tool if tool.price else None, tool if tool.access else None)
 
 
+def _shared_route(tools: Sequence[Tool]) -> Route:
+    told_by_body = tuple(tool for tool in tools if tool.when)
+    route = replace(_strictest(list(map(_route_of, tools)), True), choices=told_by_body)
+    by_method: dict[str, list[Tool]] = {}
+    for tool in tools:
+        by_method.setdefault(tool.method or "POST", []).append(tool)
+    if told_by_body:
+        told_by_method = len(by_method) > 1 and all(tool.method for tool in tools)
+    else:
+        stated = {tool.method or "POST" for tool in tools if not tool.shares_price}
+        told_by_method = route.priced is not None and len(stated) > 1
+    if not told_by_method:
+        return route
+    methods = {method: _shared_route(group) for method, group in by_method.items()}
+    return replace(route, choices=tuple(tools), methods=methods)
+
+
 def _strictest(routes: Sequence[Route], declared: bool) -> Route:
-    priced = [route.priced for route in routes if route.priced]
     guarded = [route.guarded for route in routes if route.guarded]
     # Whoever passes an owner or role rule is also signed in.
     narrow = [tool for tool in guarded if tool.access != Access("authenticated")]
     if len({tool.access for tool in narrow}) > 1:
         raise BadPath("the path can be read as two routes with different access rules")
+    rules = declared, dearest_of(r.priced for r in routes), next(iter(narrow or guarded), None)
+    if methods := dict.fromkeys(method for route in routes for method in route.methods):
+        tools = tuple(tool for r in routes for tool in r.choices or (r.priced,) if tool)
+        each = {m: _strictest([_under(m, route) for route in routes], declared) for m in methods}
+        return Route(*rules, tools, each)
     choices = next((route.choices for route in routes if route.choices), ())
     if choices and any(r.choices is not choices for r in routes if r.priced or r.choices):
         raise BadPath("the path can be read as two routes with different prices")
-    dearest = max(priced, key=lambda tool: tool.price.most if tool.price else 0, default=None)
-    return Route(declared, dearest, next(iter(narrow or guarded), None), choices)
+    return Route(*rules, choices)
+
+
+def _under(method: str, route: Route) -> Route:
+    if not route.methods:
+        return route
+    return route.methods.get(method) or Route(route.declared, route.priced, route.guarded)

@@ -81,6 +81,11 @@ class Price:
         fee = self.credits + greatest
         return fee if fee < self.max else self.max
 
+    def covers(self, other: "Price") -> bool:
+        """Whether no call could cost less under this price than under the other."""
+        waived = self.failed_if or (self.free_for_wallet and not other.free_for_wallet)
+        return self == other or (self.credits >= other.most and not waived)
+
     def document(self) -> dict[str, Any]:
         """In manifest form."""
         optional = {

@@ -1,4 +1,4 @@
-"""Reads one price, access rule or `when`, from a label or from a WIT annotation."""
+"""Reads one price, access rule, `when` or `in`, from a label or from a WIT annotation."""
 
 import re
 from collections.abc import Mapping
@@ -25,6 +25,7 @@ PRICE_KEYS = (
 MAX_METERS = 8  # in each list
 MAX_POINTERS = 4  # for one count, and in one `when`
 ACCESS_RULES = "public, authenticated, owner or role(a, b)"
+PLACES = ("path", "query", "body", "whole_body", "form", "file")
 
 _ROLES = re.compile(r"role\s*\(([^()]*)\)", re.IGNORECASE)
 
@@ -102,6 +103,17 @@ def read_when(rules: Fields) -> Mapping[str, str]:
         wanted = f'up to {MAX_POINTERS} JSON Pointers with strings, such as {{"/model": "small"}}'
         rules.refuse("when", wanted)
     return dict(sorted(when.items()))
+
+
+def read_places(rules: Fields) -> Mapping[str, str]:
+    places = rules.child("in")
+    for name, place in places.members.items():
+        if place not in PLACES:
+            places.refuse(name, f"one of {', '.join(PLACES)}")
+    in_body = [place for place in places.members.values() if place not in ("path", "query")]
+    if "whole_body" in in_body and len(in_body) > 1:
+        raise ManifestError(rules.about("in", 'can put nothing in the body beside a "whole_body"'))
+    return places.members
 
 
 def read_access(rule: str) -> Access | None:

@@ -12,6 +12,8 @@ from tollhouse.manifest.errors import ManifestError, quoted
 from tollhouse.manifest.fields import Fields, parse_json
 from tollhouse.manifest.invocation import Invoker
 from tollhouse.manifest.model import Configure, Manifest, Tool
+from tollhouse.manifest.patterns import REST, Pattern, endpoint_pattern
+from tollhouse.manifest.price import Price
 
 VERSIONS = (1, 2)
 MAX_DEPTH = 256  # the most that a manager can be set to accept in a label
@@ -49,7 +51,7 @@ def serve_manifest(
     document = {
         "version": _version_for(manifest),
         "name": name,
-        "tools": [tool_document(tool) for tool in manifest.tools],
+        "tools": _tool_documents(manifest),
         "issuer": issuer,
         "audience": audience,
         "port": port,
@@ -75,11 +77,37 @@ def serve_manifest(
 
 
 def _version_for(manifest: Manifest) -> int:
-    """A reader of version 1 would take every price for flat, and for the only one on its route."""
-    needs_2 = (
-        tool.when or (tool.price and tool.price.depends_on_answer) for tool in manifest.tools
+    needs_2 = manifest.mcp or _routes_of_several_prices(manifest)
+    return 2 if needs_2 or any(map(_would_be_misread, manifest.tools)) else 1
+
+
+def _would_be_misread(tool: Tool) -> bool:
+    """A reader of version 1 takes a price for flat, and knows neither `in` nor {name...}."""
+    usual = ("path", "query") if tool.method in ("GET", "HEAD") else ("body",)
+    return bool(
+        tool.when
+        or (tool.price and tool.price.depends_on_answer)
+        or any(place not in usual for place in tool.places.values())
+        or REST in endpoint_pattern(tool.endpoint)
     )
-    return 2 if manifest.mcp or any(needs_2) else 1
+
+
+def _routes_of_several_prices(manifest: Manifest) -> set[Pattern]:
+    prices: dict[Pattern, set[Price | None]] = {}
+    for tool in manifest.tools:
+        if tool.endpoint:
+            prices.setdefault(endpoint_pattern(tool.endpoint), set()).add(tool.price)
+    return {pattern for pattern, found in prices.items() if len(found) > 1}
+
+
+def _tool_documents(manifest: Manifest) -> list[dict[str, Any]]:
+    """A tool that is free beside a priced one says so, or a reader would give it that price."""
+    mixed = _routes_of_several_prices(manifest)
+    documents = list(map(tool_document, manifest.tools))
+    for tool, document in zip(manifest.tools, documents, strict=True):
+        if tool.endpoint and not tool.when and endpoint_pattern(tool.endpoint) in mixed:
+            document.setdefault("x-privasys", {}).setdefault("price", {"credits": 0})
+    return documents
 
 
 def owners_hash(owners: Iterable[str]) -> str:
@@ -93,6 +121,7 @@ def tool_document(tool: Tool) -> dict[str, Any]:
         "price": tool.price and tool.price.document(),
         "auth": tool.access and tool.access.rule,
         "when": tool.when,
+        "in": tool.places,
     }
     members = {
         "name": tool.name,

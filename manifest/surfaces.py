@@ -7,7 +7,7 @@ from typing import Any
 
 from tollhouse.manifest.errors import ManifestError, quoted
 from tollhouse.manifest.fields import Fields
-from tollhouse.manifest.patterns import Pattern, Patterns
+from tollhouse.manifest.patterns import REST, Pattern, Patterns
 from tollhouse.manifest.routes import (
     BadPath,
     Segments,
@@ -59,6 +59,8 @@ class Opening:
 
     def holds(self, pattern: Pattern) -> bool:
         """Whether some path of `pattern` lies here, whatever its case."""
+        if REST in pattern:
+            pattern = pattern[:-1] + (None,) * (len(self.key) - len(pattern) + 1)
         fits = len(pattern) >= len(self.key) if self.prefix else len(pattern) == len(self.key)
         return fits and all(a in (b, None) for a, b in zip(pattern, self.key, strict=False))
 

@@ -4,6 +4,7 @@ import re
 from typing import Literal
 from urllib.parse import parse_qsl
 
+from tollhouse.manifest import overrides
 from tollhouse.manifest.model import Access, Route
 from tollhouse.manifest.price import REQUEST_BYTES, Price
 from tollhouse.manifest.when import Unclear
@@ -16,7 +17,6 @@ from tollhouse.wire.headers import is_encoded
 from tollhouse.wire.price import price_text
 
 PAYER_REFUSED = "payer_refused"
-_METHOD_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
 _ECHOED_CHARACTERS = 64
 
 
@@ -76,11 +76,10 @@ def _why_not(caller: Caller) -> str:
 def _names_configure_method(app: App, request: Request) -> bool:
     named = [request.method]
     for name, value in request.headers:
-        if name.lower().replace(b"_", b"-") in _METHOD_OVERRIDES:
+        if name.lower().replace(b"_", b"-") in overrides.HEADERS:
             named += value.decode("latin-1").split(",")
     query = request.target.partition("?")[2].replace(";", "&")
-    # PHP reads a leading `.` in a parameter's name as `_`.
-    named += [value for name, value in parse_qsl(query) if name.lower() in ("_method", ".method")]
+    named += [value for name, value in parse_qsl(query) if name.lower() in overrides.PARAMETERS]
     methods = {method.strip().upper().replace("HEAD", "GET") for method in named}
     return request.method == "POST" or (
         app.configure is not None and app.configure.method.replace("HEAD", "GET") in methods
@@ -97,11 +96,12 @@ def refuse_upgrade(request: Request) -> None:
 
 
 def choose(route: Route, request: Request, body: bytes) -> Route:
-    """The route of the one tool that the body names."""
-    _refuse_encoded(request)
+    """The route of the one tool that the request is for."""
+    if body:
+        _refuse_encoded(request)
     media_type = request.fields.get(b"content-type", b"").decode("latin-1")
     try:
-        return route.chosen(media_type, request.target, body)
+        return route.chosen(request.method, request.target, request.fields, media_type, body)
     except Unclear as error:
         raise Refusal(400, "unknown_choice", str(error)) from None
 

@@ -62,7 +62,7 @@ def test_simulated_evidence_is_refused_by_default(manager, settings):
 def test_a_get_tool_takes_its_arguments_in_the_path_and_query(manager, client):
     assert client.call("item", {"id": "a b", "q": "x&y", "n": [1, True]}).charged == 20
     [seen] = manager.app.requests
-    assert (seen.method, seen.target) == ("GET", "/items/a%20b?q=x%26y&n=%5B1%2Ctrue%5D")
+    assert (seen.method, seen.target) == ("GET", "/items/a%20b?q=x%26y&n=1&n=true")
 
 
 @pytest.mark.parametrize("path", ["/Browse/", "//browse", "/%62rowse", "/browse.json?a=%20"])

@@ -14,6 +14,7 @@ from tollhouse.client.options import CallOptions, RequestOptions, SealedSettings
 from tollhouse.client.responses import Head, Response
 from tollhouse.client.sealed import AsyncSealedClient
 from tollhouse.client.streams import MAX_BYTES, AsyncStream
+from tollhouse.client.uploads import Files
 from tollhouse.manifest.model import Tool
 
 
@@ -57,10 +58,12 @@ class Client(Blocking):
         tool: str,
         arguments: Params | None = None,
         *,
+        files: Files | None = None,
         max_bytes: int = MAX_BYTES,
         **options: Unpack[CallOptions],
     ) -> Response:
-        return self._thread.run(self._client.call(tool, arguments, max_bytes=max_bytes, **options))
+        work = self._client.call(tool, arguments, files=files, max_bytes=max_bytes, **options)
+        return self._thread.run(work)
 
     def request(
         self,

@@ -13,7 +13,11 @@ from urllib.parse import quote, urlencode, urlsplit
 import msgspec
 
 from tollhouse.client.errors import BadRequest
+from tollhouse.client.uploads import Files, read_uploads
+from tollhouse.manifest.invocation import form_fields
+from tollhouse.manifest.model import Route
 from tollhouse.manifest.served import Served
+from tollhouse.wire.forms import form_body
 from tollhouse.wire.headers import is_well_formed
 from tollhouse.wire.sizes import KIB
 
@@ -106,6 +110,8 @@ class Message:
         headers: Mapping[str, str] | None = None,
         json: object = msgspec.UNSET,
         body: Body = b"",
+        form: Params | None = None,
+        files: Files | None = None,
     ) -> None:
         self.method = method = method.upper()
         if not _METHOD.fullmatch(method):
@@ -121,6 +127,11 @@ class Message:
             raise BadRequest(f"the client sets the header {min(ours)} itself")
         for name, value in (headers or {}).items():
             self.head += header_line(name, value)
+        if form or files:
+            if body != b"" or json is not msgspec.UNSET or "content-type" in self.names:
+                raise BadRequest("form and files make the whole body, and its Content-Type")
+            body, content_type = _form(form or {}, files)
+            self.head += header_line("Content-Type", content_type)
         if json is not msgspec.UNSET:
             if body != b"":
                 raise BadRequest("give either json or body, not both")
@@ -138,6 +149,13 @@ class Message:
     @property
     def path(self) -> str:
         return self.target.partition("?")[0]
+
+    def chosen(self, route: Route) -> Route:
+        """The tool that the manager will take this for, of several on a route. Raises Unclear."""
+        body = self.body if route.needs_body(self.method) else b""
+        if not isinstance(body, bytes):
+            raise BadRequest("this route's price depends on the body, so give it whole")
+        return route.chosen(self.method, self.target, map(str.encode, self.names), "", body)
 
     async def pieces(self) -> AsyncIterator[bytes]:
         body = self.body
@@ -159,18 +177,37 @@ class Message:
             yield bytes(taken)
 
 
-def tool_request(served: Served | None, name: str, arguments: Params) -> tuple[str, str, object]:
-    """The method, target and JSON body that call a tool."""
+def tool_request(
+    served: Served | None,
+    name: str,
+    arguments: Params,
+    files: Files | None,
+    headers: Mapping[str, str] | None,
+) -> tuple[str, str, Mapping[str, str], bytes]:
+    """The method, target, headers and body that call a tool."""
     tools = served.manifest.tools if served else ()
     tool = next((each for each in tools if each.name == name), None)
     if served is None or tool is None:
         names = ", ".join(each.name for each in tools[:20]) or "none"
         raise BadRequest(f"the app has no tool {name!r}; it has {names}")
     try:
-        method, target, body = served.invoker.request(tool, _encoded(arguments))
+        invocation = served.invoker.request(tool, _encoded(arguments), read_uploads(files))
     except ValueError as error:
         raise BadRequest(str(error)) from None
-    return method, target, msgspec.Raw(body) if body else msgspec.UNSET
+    method, target, body, content_type = invocation
+    headers = headers or {}
+    if content_type and "content-type" not in map(str.lower, headers):
+        headers = {**headers, "Content-Type": content_type}
+    elif tool.sends_form:
+        raise BadRequest(f"the tool {name!r} takes a form, whose Content-Type the client sets")
+    return method, target, headers, body
+
+
+def _form(form: Params, files: Files | None) -> tuple[bytes, str]:
+    try:
+        return form_body(form_fields(_encoded(form)), read_uploads(files))
+    except ValueError as error:
+        raise BadRequest(str(error)) from None
 
 
 def _sendable(body: Body) -> bytes | Iterable[bytes] | AsyncIterable[bytes]:

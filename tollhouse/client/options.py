@@ -9,6 +9,7 @@ from tollhouse.client.credentials import Token
 from tollhouse.client.errors import BadRequest
 from tollhouse.client.messages import Body, Params
 from tollhouse.client.trust import File
+from tollhouse.client.uploads import Files
 
 TIMEOUT_SECONDS = 930  # a little over the manager's own limit
 
@@ -46,6 +47,8 @@ class RequestOptions(CallOptions, total=False):
     params: Params | None
     json: object
     body: Body
+    form: Params | None
+    files: Files | None
 
 
 def check_names(given: Mapping[str, object], known: frozenset[str]) -> None:

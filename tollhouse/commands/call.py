@@ -15,10 +15,11 @@ from tollhouse.client.consent import Consent
 from tollhouse.client.errors import ConsentRefused, OutcomeUnknown
 from tollhouse.client.messages import split_url
 from tollhouse.client.options import RequestOptions
+from tollhouse.client.uploads import Files, OneFile
+from tollhouse.commands.call_request import request_for
 from tollhouse.commands.display import echo_json, printable
 from tollhouse.commands.options import NEW_FILE, Connection, connection_options, json_option
 from tollhouse.manifest.money import in_both_units
-from tollhouse.manifest.routes import BadPath, route_key
 from tollhouse.wire.price import usage_text
 
 
@@ -40,12 +41,28 @@ def _json_body(_context: click.Context, _option: object, text: str | None) -> by
     return body
 
 
+def _files(_context: click.Context, _option: object, given: tuple[str, ...]) -> Files:
+    files: dict[str, list[OneFile]] = {}
+    for each in given:
+        name, _, path = each.partition("=")
+        if not (name and path):
+            raise click.BadParameter('it must look like "audio=speech.wav"')
+        files.setdefault(name, []).append(Path(path))
+    return files
+
+
 @click.command()
 @click.argument("url")
 @click.option(
-    "--data", metavar="JSON", callback=_json_body, help="The body. @FILE reads a file, @- stdin."
+    "--data",
+    metavar="JSON",
+    callback=_json_body,
+    help="The tool's arguments. @FILE reads a file, @- stdin.",
 )
-@click.option("--method", help="Default: the tool's own; else POST, or GET with no --data.")
+@click.option(
+    "--file", "files", multiple=True, metavar="NAME=PATH", callback=_files, help="Upload a file."
+)
+@click.option("--method", help="Default: the route's only one; else POST, or GET with no --data.")
 @click.option(
     "--max-price", type=click.IntRange(0), metavar="CREDITS", help="Pay up to this without asking."
 )
@@ -62,6 +79,7 @@ def _json_body(_context: click.Context, _option: object, text: str | None) -> by
 def command(
     url: str,
     data: bytes,
+    files: Files,
     method: str | None,
     max_price: int | None,
     receipt: Path | None,
@@ -79,14 +97,13 @@ def command(
         raise click.BadParameter(f"{receipt.parent} is not a folder", param_hint="--receipt")
     target = split_url(url)[1]
     options = RequestOptions(
-        body=data,
-        headers={"Content-Type": "application/json"} if data else None,
         receipt=receipt is not None,
         idempotency_key=idempotency_key,
         timeout=timeout,
     )
     with connection.client(url) as client, ExitStack() as stack:
-        method = method or _usual_method(client, target, bool(data))
+        method, target, body = request_for(client.attest().served, target, method, data, files)
+        options.update(body)
         try:
             answer = _open(stack, client, method, target, max_price, options)
             if not answer.ok and not as_json:
@@ -106,17 +123,6 @@ def command(
         _report_charge(answer, receipt)
     elif receipt:
         click.echo("Nothing was charged, so there is no receipt.", err=True)
-
-
-def _usual_method(client: Client, target: str, has_body: bool) -> str:
-    served = client.attest().served
-    try:
-        key = route_key(target.partition("?")[0])
-        tools = [t for t in client.tools() if t.endpoint and route_key(t.endpoint) == key]
-        tool = tools[0] if tools else served.manifest.route(key).priced if served else None
-    except BadPath:
-        tool = None
-    return (tool.method if tool else None) or ("POST" if tool or has_body else "GET")
 
 
 def _open(

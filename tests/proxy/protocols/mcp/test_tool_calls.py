@@ -101,7 +101,7 @@ def test_the_app_gets_the_arguments_as_written_and_no_header_of_the_message(mana
         (
             "search",
             {"q": "a b&c=#\r\n", "n": 2, "all": True, "none": None, "l": [1, "é"]},
-            "GET /search?q=a%20b%26c%3D%23%0D%0A&n=2&all=true&l=%5B1%2C%22%5Cu00e9%22%5D",
+            "GET /search?q=a%20b%26c%3D%23%0D%0A&n=2&all=true&l=1&l=%C3%A9",
         ),
         ("item", {"id": "a b?#é", "v": 1}, "GET /items/a%20b%3F%23%C3%A9?v=1"),
         ("item", {"id": "{id}.txt"}, "GET /items/%7Bid%7D.txt"),
