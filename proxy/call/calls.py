@@ -94,7 +94,8 @@ class Calls:
 
     async def _choose(self, route: Route, request: Request) -> Route:
         gate.refuse_upgrade(request)
-        body = await read_counted(request, self._when_bytes)
+        needed = route.needs_body(request.method)
+        body = await read_counted(request, self._when_bytes) if needed else b""
         choose = partial(gate.choose, route, request, body)
         return await self.heavy.run(request.owner, json_weight(body), choose)
 

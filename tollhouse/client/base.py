@@ -14,6 +14,7 @@ from tollhouse.client.options import CallOptions, RequestOptions, SharedSettings
 from tollhouse.client.responses import Response
 from tollhouse.client.streams import MAX_BYTES, AsyncStream
 from tollhouse.client.transport import Transport
+from tollhouse.client.uploads import Files
 from tollhouse.manifest.model import Tool
 from tollhouse.manifest.served import Served
 
@@ -58,12 +59,15 @@ class BaseClient(ABC):
         tool: str,
         arguments: Params | None = None,
         *,
+        files: Files | None = None,
         max_bytes: int = MAX_BYTES,
         **options: Unpack[CallOptions],
     ) -> Response:
         """Calls a tool of the attested list by its name."""
-        method, target, json = tool_request(await self._price_list(), tool, arguments or {})
-        return await self.request(method, target, json=json, max_bytes=max_bytes, **options)
+        method, target, options["headers"], body = tool_request(
+            await self._price_list(), tool, arguments or {}, files, options.get("headers")
+        )
+        return await self.request(method, target, body=body, max_bytes=max_bytes, **options)
 
     async def request(
         self,

@@ -64,6 +64,8 @@ class Call:
             headers=self._headers,
             json=options.get("json", msgspec.UNSET),
             body=options.get("body", b""),
+            form=options.get("form"),
+            files=options.get("files"),
         )
         caller.transport.check(self._message, self._wants_receipt)
         self._hold: Hold | None = None
@@ -147,9 +149,7 @@ class Call:
         try:
             route = served.manifest.route(route_key(message.path))
             if route.needs_choice(message.method):
-                if not isinstance(message.body, bytes):
-                    raise BadRequest("this route's price depends on the body, so give it whole")
-                route = route.chosen("", "", message.body)
+                route = message.chosen(route)
         except (BadPath, Unclear) as error:
             raise BadRequest(str(error)) from None
         tool, price = route.priced, route.price_for(message.method)

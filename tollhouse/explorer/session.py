@@ -79,7 +79,7 @@ class Session:
         try:
             if not isinstance(read_json(arguments), dict):
                 raise ValueError("they must be a JSON object")
-            method, target, body = served.invoker.request(tools[order.tool], arguments)
+            method, target, body, media = served.invoker.request(tools[order.tool], arguments)
         except ValueError as error:
             raise BadRequest(f"the arguments cannot be sent: {error}") from None
 
@@ -91,7 +91,7 @@ class Session:
             method,
             target,
             body=body,
-            headers={"Content-Type": "application/json"} if body else None,
+            headers={"Content-Type": media} if media else None,
             consent=Consent(budget=self._budget, ask=was_approved),
             idempotency_key=order.key,
             receipt=True,

@@ -5,7 +5,7 @@ from functools import cached_property, partial
 
 from msgspec import UNSET
 
-from tollhouse.manifest.invocation import BadArguments, Invoker
+from tollhouse.manifest.invocation import BadArguments, Invocation, Invoker
 from tollhouse.manifest.mcp_catalogue import Catalogue
 from tollhouse.manifest.model import Tool
 from tollhouse.manifest.routes import route_key
@@ -98,7 +98,7 @@ class McpServer:
     ) -> None:
         tool = self.catalogue.find(message)
         try:
-            method, target, body = await self._invocation(tool, message.arguments(), request)
+            method, target, body, media = await self._invocation(tool, message.arguments(), request)
             approvals = {
                 request.fields.get(b"x-billing-approved", b"").strip(),
                 (message.params.meta.approved or "").encode().strip(),
@@ -109,7 +109,7 @@ class McpServer:
             # Two that differ make one that matches no price.
             approval = b", ".join(sorted(filter(None, approvals)))
 
-            headers = transport.tool_headers(request, inherited, message, approval, bool(body))
+            headers = transport.tool_headers(request, inherited, message, approval, media)
             call = request.unwrapped(method, target, headers, body, request.leg)
             gathering = Gathering(backend, self._heavy, self._result_limit)
             result = ResultReply(reply, call, message, gathering)
@@ -120,11 +120,9 @@ class McpServer:
                 raise
             await self._refuse(app, tool, message, request, reply, refusal)
 
-    async def _invocation(
-        self, tool: Tool, arguments: bytes, request: Request
-    ) -> tuple[str, str, bytes]:
-        in_the_url = tool.method == "GET" or "{" in tool.endpoint  # otherwise they are not read
-        weight = json_weight(arguments) if in_the_url else 0
+    async def _invocation(self, tool: Tool, arguments: bytes, request: Request) -> Invocation:
+        are_read = tool.method == "GET" or "{" in tool.endpoint or tool.places or tool.when
+        weight = json_weight(arguments) if are_read else 0
         invoke = partial(self._invoker.request, tool, arguments)
         try:
             return await self._heavy.run(request.owner, weight, invoke)

@@ -6,7 +6,7 @@ import functools
 from tollhouse.proxy.core.errors import Refusal, method_not_allowed
 from tollhouse.proxy.core.exchange import Request
 from tollhouse.wire import mcp
-from tollhouse.wire.headers import JSON, Headers, is_well_formed
+from tollhouse.wire.headers import Headers, is_well_formed
 from tollhouse.wire.mcp import Message, RpcError
 
 _HANDSHAKE_VERSIONS = frozenset(version.encode() for version in mcp.HANDSHAKE_VERSIONS)
@@ -73,12 +73,12 @@ def _spellings(value: str) -> tuple[bytes, bytes]:
 
 
 def tool_headers(
-    request: Request, inherited: Headers, message: Message, approval: bytes, has_body: bool
+    request: Request, inherited: Headers, message: Message, approval: bytes, content_type: str
 ) -> Headers:
     """`_meta` may say what a header would, for clients whose headers are the same on every call."""
     headers = [*inherited, *_ACCEPT, (b"X-Billing-Approved", approval)]
-    if has_body:
-        headers.append(JSON)
+    if content_type:
+        headers.append((b"Content-Type", content_type.encode()))
     meta = message.params.meta
     if meta.receipt:
         headers.append((b"X-Billing-Receipt", b"request"))
