@@ -1,6 +1,7 @@
 """`tollhouse manifest`: what an author needs in order to know what an image will charge."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -31,7 +32,50 @@ def reported() -> Iterator[None]:
 
 @click.group("manifest")
 def command() -> None:
-    """Check an app's manifest, and turn it into an image label."""
+    """Write or check an app's manifest, and turn it into an image label."""
+
+
+@command.command("import")
+@click.option("--openapi", metavar="FILE_OR_URL", help="An OpenAPI 3.0 or 3.1 description.")
+@click.option("--mcp", metavar="URL", help="A running MCP server.")
+@click.option("--into", type=FILE, help="Create or update this manifest, keeping its rules.")
+@click.option("--only", multiple=True, metavar="PATHS", help="Such as '/v1/audio/*'. Repeatable.")
+@click.option("--base-path", metavar="PATH", help="Begins every path. Default: from `servers`.")
+def import_(
+    openapi: str | None,
+    mcp: str | None,
+    into: Path | None,
+    only: tuple[str, ...],
+    base_path: str | None,
+) -> None:
+    """Write a manifest for a service that already exists.
+
+    It is printed, unless --into names a file. What changed is shown on stderr.
+    """
+    # These are slow to import, and only this command needs them.
+    from tollhouse.commands.display import printable
+    from tollhouse.importer.mcp import import_mcp
+    from tollhouse.importer.merging import merge
+    from tollhouse.importer.openapi import import_openapi
+    from tollhouse.importer.saving import as_text, save
+
+    if bool(openapi) == bool(mcp):
+        raise click.UsageError("give either --openapi or --mcp")
+    if mcp and (only or base_path):
+        raise click.UsageError("--only and --base-path go with --openapi")
+    try:
+        existing = read_manifest_file(into)[0] if into and os.path.exists(into) else {}
+        draft = import_mcp(mcp) if mcp else import_openapi(openapi or "", only, base_path)
+        merged = merge(existing, draft)
+        if not into:
+            click.echo(as_text(merged.document).encode(), nl=False)
+        elif merged.changes:
+            save(into, merged.document)
+    except ManifestError as error:
+        raise click.ClickException(printable(str(error))) from None
+    notes = [f"Note: {note}" for note in merged.notes + problems(merged.manifest)]
+    for line in (merged.changes or ["Nothing has changed."]) + notes:
+        click.echo(printable(line), err=True)
 
 
 @command.command()
@@ -102,7 +146,7 @@ def print_tools(manifest: Manifest) -> None:
     rows += [
         (
             tool.name,
-            tool.endpoint or "-",
+            f"{tool.method or ''} {tool.endpoint}".strip() if tool.endpoint else "-",
             _price(tool),
             tool.access.rule if tool.access else "public",
         )

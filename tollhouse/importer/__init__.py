@@ -1,0 +1,1 @@
+"""Writes a manifest from what a service already says of itself."""
