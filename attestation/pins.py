@@ -84,7 +84,9 @@ def pinning(found: Findings, authority: str | None, base: Policy) -> Policy:
     return policy
 
 
-def still_trusted(found: Findings, matched: Match, policy: Policy) -> tuple[str, ...]:
+def still_trusted(
+    found: Findings, matched: Match, policy: Policy, *, has_ca: bool
+) -> tuple[str, ...]:
     """Who could make a VM pass that runs something else."""
     parties = ["Intel" if found.tee.endswith("tdx") else "AMD", "the firmware's authors"]
     if found.tee in hcl.HARDWARE:
@@ -93,6 +95,13 @@ def still_trusted(found: Findings, matched: Match, policy: Policy) -> tuple[str,
         parties.append("the host, whose ACPI tables are not pinned (rtmr0)")
     if matched.scope is Scope.FIRMWARE:
         parties += ["whoever holds the CA's key", "the host, which can change the VM's disk"]
+    if matched.scope is Scope.REGISTERS:
+        who = (
+            "the host and whoever holds the CA's key"
+            if has_ca
+            else "anyone who boots those programs"
+        )
+        parties.append(f"{who}, unless the boot names the root disk's hash")
     if policy.publisher:
         parties.append("the publisher")
     return tuple(parties)
@@ -116,7 +125,12 @@ def _covers_image(pin: Pin) -> bool:
     if isinstance(pin, SnpPin):
         return pin.covers_image
     if isinstance(pin, AzurePin):
-        return all(getattr(pin, name) for name in _BOOT_PCRS) and _was_extended(pin.pcr4)
+        return (
+            all(getattr(pin, name) for name in _BOOT_PCRS)
+            and _was_extended(pin.pcr4)
+            # Where GRUB, the kernel and systemd's stub measure a command line.
+            and any(map(_was_extended, (pin.pcr8, pin.pcr9, pin.pcr11, pin.pcr12)))
+        )
     return _was_extended(pin.rtmr1) and _was_extended(pin.rtmr2)
 
 

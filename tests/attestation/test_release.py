@@ -1,6 +1,7 @@
 """What a signed release lets pass, and what it cannot loosen."""
 
 import time
+from datetime import UTC, datetime, timedelta
 
 import jwt
 import msgspec
@@ -13,6 +14,7 @@ from tollhouse import Policy, SnpPin, VerificationError
 from tollhouse.attestation import release
 from tollhouse.attestation.encoding import b64u, from_b64u, sha256
 from tollhouse.attestation.layouts import fingerprint
+from tollhouse.attestation.leaf import issue_leaf
 from tollhouse.attestation.release import ReleaseError, publisher_of, read_release, sign_release
 from tollhouse.attestation.verify import Presented, Trust, verify
 
@@ -132,3 +134,42 @@ def test_a_malformed_statement_is_named(enclave):
     ):
         with pytest.raises(ReleaseError, match=words):
             read_release(statement)
+
+
+@pytest.mark.parametrize("override", [{"command": ("sh",)}, {"volumes": ("code:/app",)}])
+def test_a_publisher_cannot_run_other_code_in_an_image_that_the_caller_pinned(enclave, override):
+    own = changed(PINNED, image_digests=app_of(enclave).image_digests)
+    enclave.load(**override)
+    statement = signed(enclave, apps=[app_of(enclave, **override)])
+    assert failed(enclave, statement, own) == [11]
+    assert failed(enclave, statement, changed(own, **override)) == []
+
+
+def test_no_statement_makes_an_apps_policy_accept_the_platform(enclave):
+    until = datetime.now(UTC) + timedelta(hours=1)
+    enclave.leaf = issue_leaf(enclave.authority, enclave.key, until, enclave.platform, None)
+    for apps in ([], None):
+        statement = signed(enclave, apps=apps)
+        for own in (PINNED, changed(PINNED, image_digests=OTHER_IMAGE)):
+            assert 9 in failed(enclave, statement, own)
+        assert failed(enclave, statement, changed(PINNED, image_digests=())) == []
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        "00" * 32,
+        "01" + "00" * 31,
+        "ec" + "ff" * 30 + "7f",
+        "ee" + "ff" * 31,
+        "c7176a703d4dd84fba3c0b760d10670f2a2053fa2c39ccc64ec7fd7792ac037a",
+        "26e8958fc2b227b045c3f489f2ef98f0d5dfac05d3c63339b13802886d53fc85",
+    ],
+)
+def test_a_key_for_which_anyone_can_sign_is_no_publisher(enclave, key):
+    good = read_release(signed(enclave))
+    neutral = b64u(b"\1" + bytes(63)).encode()  # which fits one message in eight, or more
+    for serial in range(1, 65):
+        unsigned = forged(changed(good, publisher=key, serial=serial)).rpartition(b".")[0]
+        with pytest.raises(ReleaseError):
+            read_release(unsigned + b"." + neutral)
