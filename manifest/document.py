@@ -1,6 +1,7 @@
 """Turns a manifest's JSON into the rules that are enforced."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -8,7 +9,7 @@ from tollhouse.manifest.errors import ManifestError, quoted
 from tollhouse.manifest.fields import Fields
 from tollhouse.manifest.model import Configure, Manifest, Tool
 from tollhouse.manifest.patterns import Pattern, endpoint_pattern
-from tollhouse.manifest.routes import BadPath
+from tollhouse.manifest.routes import RESERVED, BadPath, route_key
 from tollhouse.manifest.rules import ACCESS_RULES, read_access, read_price, read_when
 from tollhouse.manifest.surfaces import METHODS, read_surfaces
 
@@ -42,11 +43,14 @@ def read_document(document: object, static_prefixes: Iterable[str] = ()) -> Mani
         options.refuse("undeclared", '"allow" or "deny"')
 
     mcp = _path(options, "mcp") if options.text("mcp") else None
+    if mcp and ("{" in mcp or route_key(mcp).startswith(RESERVED)):
+        options.refuse("mcp", 'the fixed path of the app\'s MCP server, such as "/mcp"')
     if mcp and options.text("undeclared") == "allow":
         raise ManifestError(options.about("undeclared", "cannot be allowed beside `mcp`"))
 
     listed = top.get("tools", list) or []
     entries = [_read_tool(index, entry, mcp, ignored) for index, entry in enumerate(listed)]
+    _check_mcp_tools([entry.tool for entry in entries if entry.is_mcp_tool])
     configure = _read_configure(top, entries, ignored)
     entries = [_without_uncollectable_price(entry, configure, ignored) for entry in entries]
     tools = _share_routes(entries)
@@ -72,6 +76,15 @@ def read_document(document: object, static_prefixes: Iterable[str] = ()) -> Mani
         mcp=mcp,
         env=_variables(options),
     )
+
+
+def _check_mcp_tools(tools: list[Tool]) -> None:
+    """The server tells them by name alone, so a second price for one name would go unpaid."""
+    names = Counter(tool.name for tool in tools)
+    for tool in tools:
+        if names[tool.name] > 1 or tool.when:
+            rule = "a tool of the MCP server is listed once, with no `when`"
+            raise ManifestError(f"tool {quoted(tool.name)}: {rule}")
 
 
 def _variables(options: Fields) -> tuple[str, ...]:

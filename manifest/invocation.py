@@ -9,6 +9,7 @@ from urllib.parse import quote, urlencode
 
 import msgspec
 
+from tollhouse.manifest.mcp_paths import tool_path
 from tollhouse.manifest.model import Manifest, Tool
 from tollhouse.manifest.patterns import Patterns, endpoint_pattern
 from tollhouse.manifest.routes import RESERVED, BadPath, key_readings, route_key
@@ -41,7 +42,7 @@ def callable_tools(manifest: Manifest) -> list[Tool]:
     return [
         tool
         for tool in manifest.tools
-        if tool.endpoint
+        if (tool.endpoint or manifest.mcp)
         and tool.role != "config"
         and tool.method not in ("HEAD", "OPTIONS")
         and not route_key(tool.endpoint).startswith(RESERVED)
@@ -53,6 +54,7 @@ class Invoker:
     """Built once for a manifest."""
 
     def __init__(self, manifest: Manifest) -> None:
+        self._is_mcp = bool(manifest.mcp)
         endpoints = {tool.endpoint for tool in manifest.tools if tool.endpoint}
         self._paths = {endpoint: quote(endpoint, _KEPT_IN_PATHS) for endpoint in endpoints}
         endpoints.update(manifest.status_paths)
@@ -63,6 +65,8 @@ class Invoker:
     def request(self, tool: Tool, arguments: bytes) -> tuple[str, str, bytes]:
         """The method, target and body for a JSON object of arguments. Raises BadArguments."""
         if not tool.endpoint:
+            if self._is_mcp:
+                return "POST", tool_path(tool.name), arguments
             raise BadArguments(f"the tool {tool.name} has no endpoint")
         try:
             arguments = with_strings(tool.when, arguments)

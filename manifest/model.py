@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from tollhouse.manifest.errors import quoted
+from tollhouse.manifest.mcp_paths import may_reach, tool_named_by
 from tollhouse.manifest.patterns import Pattern, Patterns, endpoint_pattern
 from tollhouse.manifest.price import Price
 from tollhouse.manifest.routes import RESERVED, AmbiguousKey, BadPath, key_readings, key_segments
@@ -132,6 +133,10 @@ class Manifest:
         """
         if key.startswith(RESERVED):  # though a priced /{a}/{b} would match it
             return _UNDECLARED
+        if self.mcp and may_reach(self.mcp, key):  # though another tool's /{a} would match it
+            if isinstance(key, AmbiguousKey):
+                raise BadPath("the path can be read as that of the app's MCP server")
+            return _UNDECLARED
         if not isinstance(key, AmbiguousKey):
             return self._literal.get(key) or self._search(key_segments(key))
         routes = [self._search(reading) for reading in sorted(key.readings)]
@@ -143,6 +148,13 @@ class Manifest:
     def mcp_route(self, tool: Tool) -> Route | None:
         """The rules of a tool of the app's own MCP server. None for any other tool."""
         return _route_of(tool) if self.mcp and not tool.endpoint else None
+
+    def mcp_route_at(self, path: str) -> Route | None:
+        """Likewise, of the tool whose plain path this is."""
+        if self.mcp and (name := tool_named_by(path)):
+            named = (tool for tool in self.tools if tool.name == name)
+            return next(filter(None, map(self.mcp_route, named)), None)
+        return None
 
     def _search(self, segments: tuple[str, ...]) -> Route:
         routes = self._patterns.reached_by(segments)

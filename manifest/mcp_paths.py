@@ -1,0 +1,22 @@
+"""The paths of an app that is an MCP server: the server's own, and a plain one for each tool."""
+
+from urllib.parse import quote, unquote
+
+from tollhouse.manifest.routes import RESERVED, key_readings, key_segments, route_key
+
+TOOLS_PATH = RESERVED + "tools/"
+
+
+def tool_path(name: str) -> str:
+    return TOOLS_PATH + quote(name, safe="")
+
+
+def tool_named_by(path: str) -> str | None:
+    """Of a path as sent: tools' names keep their case, which a route key loses."""
+    return unquote(path.removeprefix(TOOLS_PATH)) if path.startswith(TOOLS_PATH) else None
+
+
+def may_reach(server_path: str, key: str) -> bool:
+    """A server that is mounted at a path also answers below it."""
+    server = key_segments(route_key(server_path))
+    return any(reading[: len(server)] == server for reading in key_readings(key))
