@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tollhouse.manifest.errors import member_path, quoted
+from tollhouse.manifest.mcp_paths import may_reach
 from tollhouse.manifest.model import Manifest
 from tollhouse.manifest.routes import route_key
 
@@ -16,6 +17,18 @@ def problems(manifest: Manifest) -> list[str]:
     names = Counter(tool.name for tool in manifest.tools)
     return [
         *manifest.ignored,
+        *(
+            f"tool {quoted(tool.name)}: a price on an MCP server's path is charged for every "
+            f'message, not for each tool; add "x-privasys": {{"mcp": {quoted(tool.endpoint)}}} at '
+            "the top level, and list the server's tools with their prices and no `endpoint`"
+            for tool in manifest.tools
+            if tool.price and tool.endpoint and route_key(tool.endpoint).endswith("/mcp")
+        ),
+        *(
+            f"tool {quoted(tool.name)} cannot be called: its endpoint is under the MCP server's"
+            for tool in manifest.tools
+            if manifest.mcp and tool.endpoint and may_reach(manifest.mcp, route_key(tool.endpoint))
+        ),
         *(
             f"{count} tools are named {quoted(name)}: fees and agents cannot tell them apart"
             for name, count in names.items()

@@ -11,7 +11,11 @@ from tollhouse.wire.strict_json import read_outline
 PATH = "/__privasys/mcp"
 
 HANDSHAKE_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
-VERSIONS = ("2026-07-28", *HANDSHAKE_VERSIONS)
+MODERN = "2026-07-28"
+VERSIONS = (MODERN, *HANDSHAKE_VERSIONS)
+
+PROGRESS = "notifications/progress"
+CANCELLED = "notifications/cancelled"
 
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
@@ -22,6 +26,7 @@ HEADER_MISMATCH = -32020
 UNSUPPORTED_VERSION = -32022
 
 # Our keys in `_meta`.
+OUR_PREFIX = "tollhouse/"
 PRICE = "tollhouse/price"
 AUTH = "tollhouse/auth"
 APPROVED = "tollhouse/billing-approved"
@@ -35,8 +40,11 @@ RECEIPT = "tollhouse/receipt"
 REFUSAL = "tollhouse/refusal"
 STATUS = "tollhouse/status"
 
-_VERSION = "io.modelcontextprotocol/protocolVersion"
-_CAPABILITIES = "io.modelcontextprotocol/clientCapabilities"
+VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
+CAPABILITIES_KEY = "io.modelcontextprotocol/clientCapabilities"
+CLIENT_KEY = "io.modelcontextprotocol/clientInfo"
+
+_TOKEN_BYTES = 1024  # every notification repeats it
 
 Id = int | str
 Result = dict[str, Any]
@@ -54,7 +62,7 @@ class RpcError(Exception):
         self.data = data
         self.id: Id | None = None  # of a message that could be read no further
 
-    def render(self, request_id: Id | UnsetType | None) -> bytes:
+    def render(self, request_id: Id | Raw | UnsetType | None) -> bytes:
         error = {"code": self.code, "message": str(self)} | (
             {"data": self.data} if self.data else {}
         )
@@ -75,11 +83,12 @@ class InputResponses(Struct, frozen=True):
 
 
 class Meta(Struct, frozen=True):
-    version: str | None = field(default=None, name=_VERSION)
-    capabilities: Capabilities | None = field(default=None, name=_CAPABILITIES)
+    version: str | None = field(default=None, name=VERSION_KEY)
+    capabilities: Capabilities | None = field(default=None, name=CAPABILITIES_KEY)
     approved: str | None = field(default=None, name=APPROVED)
     idempotency_key: str | None = field(default=None, name=IDEMPOTENCY_KEY)
     receipt: bool = field(default=False, name=RECEIPT)
+    progress_token: Raw = field(default=Raw(), name="progressToken")
 
 
 class Params(Struct, frozen=True, rename="camel"):
@@ -108,6 +117,11 @@ class Message(Struct, frozen=True):
     def modern(self) -> bool:
         """Whether it is of the era that has no handshake."""
         return self.params.meta.version is not None or self.method == "server/discover"
+
+    @property
+    def progress_token(self) -> Raw | None:
+        token = self.params.meta.progress_token
+        return token if 0 < len(token) <= _TOKEN_BYTES and bytes(token) != b"null" else None
 
     def arguments(self) -> bytes:
         """Of a `tools/call`: a JSON object, as it was written."""
@@ -156,7 +170,8 @@ def _invalid(reason: str, request_id: Id | None) -> RpcError:
 def require_envelope(message: Message) -> None:
     meta = message.params.meta
     if meta.version is None or meta.capabilities is None:
-        raise RpcError(INVALID_PARAMS, f"params._meta must hold {_VERSION} and {_CAPABILITIES}")
+        reason = f"params._meta must hold {VERSION_KEY} and {CAPABILITIES_KEY}"
+        raise RpcError(INVALID_PARAMS, reason)
 
 
 def require_known_version(message: Message) -> None:
@@ -164,6 +179,10 @@ def require_known_version(message: Message) -> None:
     if version not in VERSIONS:
         data = {"supported": VERSIONS, "requested": version}
         raise RpcError(UNSUPPORTED_VERSION, "that protocol version is not supported", data=data)
+
+
+def notification(method: str, params: Mapping[str, object]) -> bytes:
+    return msgspec.json.encode({"jsonrpc": "2.0", "method": method, "params": params})
 
 
 def failure(text: str, meta: Mapping[str, object]) -> Result:

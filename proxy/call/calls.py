@@ -51,16 +51,26 @@ class Calls:
         )
 
     async def serve(
-        self, app: App, backend: Backend, key: str, request: Request, reply: Reply
+        self,
+        app: App,
+        backend: Backend,
+        key: str,
+        request: Request,
+        reply: Reply,
+        route: Route | None = None,
     ) -> None:
-        """`key` is the route key of the request's path. Raises Refusal."""
-        try:
-            route = app.manifest.route(key)
-        except BadPath as error:
-            raise bad_path(error) from None
+        """`key` is the route key of the request's path. Raises Refusal.
+
+        `route` is given for a tool of the app's MCP server, since no key leads to one.
+        """
+        if route is None:
+            try:
+                route = app.manifest.route(key)
+            except BadPath as error:
+                raise bad_path(error) from None
         caller, credentials = await authenticate(request, app, self._tokens)
         context = request.context
-        context.payer = caller.payer
+        context.payer, context.asserted = caller.payer, caller.asserted
         request.peer.count_as(caller.payer)
         price = route.price_for(request.method)
         try:

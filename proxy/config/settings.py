@@ -86,7 +86,10 @@ class Limits(Section, frozen=True):
     wasm_body_bytes: Annotated[int, Meta(ge=1, le=64 * MIB)] = 8 * MIB  # it is held in memory
     mcp_body_bytes: Annotated[int, Meta(ge=1, le=64 * MIB)] = 4 * MIB  # likewise
     mcp_result_bytes: Annotated[int, Meta(ge=1, le=64 * MIB)] = 8 * MIB  # likewise
-    when_body_bytes: Annotated[int, Meta(ge=1, le=64 * MIB)] = 4 * MIB  # likewise
+    mcp_progress_seconds: Seconds = 5  # of silence; some hosts give up after 10
+    mcp_sessions: Count = 1000
+    mcp_idle_seconds: Seconds = 900  # the Python SDK's server ends a session after 1800
+    when_body_bytes: Annotated[int, Meta(ge=1, le=64 * MIB)] = 4 * MIB  # held in memory
     management_body_bytes: Count = 96 * MIB  # a 64 MiB Wasm component in base64
     label_bytes: Count = MIB
     label_depth: Annotated[int, Meta(ge=1, le=256)] = 64

@@ -55,6 +55,7 @@ class Context(msgspec.Struct):
     # Whose bytes these are: a connection or a sealed session. None if a gateway mixes strangers'.
     sender: object
     payer: str | None = None
+    asserted: str | None = None  # the user whom the app is told of, who need not be the payer
     price: Price | None = None  # once the payer has approved it
     reading: Reading | None = None  # if that price depends on the answer
     held: int = 0  # of the payer's credit

@@ -3,9 +3,11 @@
 from collections.abc import Awaitable
 from functools import lru_cache, partial
 
+from tollhouse.manifest.mcp_paths import TOOLS_PATH
 from tollhouse.manifest.routes import RESERVED, BadPath, route_key
 from tollhouse.proxy.auth.callers import authenticate
 from tollhouse.proxy.auth.tokens import Tokens
+from tollhouse.proxy.backends.mcp.sessions import Sessions
 from tollhouse.proxy.call.calls import Calls, bad_path
 from tollhouse.proxy.call.receipts import serve_charge, serve_receipt
 from tollhouse.proxy.config.file import Config
@@ -52,8 +54,8 @@ class Front:
         self._calls = calls
         self._tokens = tokens
         self._tally = tally
-        self._heavy = calls.heavy
-        self._sealed = SealedDoor(services, tokens, self._heavy, config.limits)
+        self._mcp_sessions = Sessions(config.limits)
+        self._sealed = SealedDoor(services, tokens, calls.heavy, config.limits)
         self._management = Management(services.management, tokens, config.limits)
 
     async def handle(self, request: Request, reply: Reply) -> None:
@@ -118,8 +120,12 @@ class Front:
         app, backend = site.app, site.backend
         if key.startswith(RESERVED):
             if key == MCP:
-                return self._mcp_of(site).serve(app, backend, request, reply)
+                return self._mcp_of(site).serve(app, request, reply)
+            if site.mcp_key and request.path.startswith(TOOLS_PATH):
+                return self._mcp_of(site).serve_tool(app, key, request, reply)
             return self._serve_reserved(site, key, request, reply)
+        if key == site.mcp_key:
+            return self._mcp_of(site).serve(app, request, reply)
         if site.rpc is None:
             return self._calls.serve(app, backend, key, request, reply)
         if is_tools_route(key):
@@ -129,9 +135,9 @@ class Front:
 
     def _mcp_of(self, site: Site) -> McpServer:
         if site.mcp is None:
-            store = self._services.keys
+            store, sessions = self._services.keys, self._mcp_sessions
             site.mcp = McpServer(
-                site.app, self._config, self._calls, self._tokens, store, self._heavy
+                site.app, site.backend, self._config, self._calls, self._tokens, store, sessions
             )
         return site.mcp
 

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from tollhouse.manifest.routes import route_key
 from tollhouse.proxy.backends.wasm.backend import WasmTarget
 from tollhouse.proxy.config.settings import Limits
 from tollhouse.proxy.core.apps import App
@@ -11,13 +12,14 @@ from tollhouse.proxy.protocols.wasm_rpc import Rpc
 
 
 class Site:
-    __slots__ = ("app", "backend", "calls_in_flight", "mcp", "rpc")
+    __slots__ = ("app", "backend", "calls_in_flight", "mcp", "mcp_key", "rpc")
 
     def __init__(self, app: App, backend: Backend, limits: Limits) -> None:
         self.app = app
         self.backend = backend
         self.calls_in_flight = 0
         self.mcp: McpServer | None = None  # made on first use
+        self.mcp_key = app.manifest.mcp and route_key(app.manifest.mcp)
         self.rpc: Rpc | None = None
         if isinstance(target := app.target, WasmTarget):
             self.rpc = Rpc(target.app, target.schema, target.body_limit(limits))

@@ -50,7 +50,8 @@ def authorise(
         if access.kind == "owner":
             role = owner_role(caller.platform, audience, app.app_id, app.owners)
         if role is None and not _admits(access, caller):
-            message = f"route {tool.endpoint} requires {access.label}: {_why_not(caller)}"
+            named = tool.endpoint or tool.name
+            message = f"route {named} requires {access.label}: {_why_not(caller)}"
             raise Refusal(403, "route_forbidden", message)
 
     if app.awaiting_config:

@@ -145,7 +145,8 @@ class Call:
             return None
         message = self._message
         try:
-            route = served.manifest.route(route_key(message.path))
+            manifest, path = served.manifest, message.path
+            route = manifest.mcp_route_at(path) or manifest.route(route_key(path))
             if route.needs_choice(message.method):
                 if not isinstance(message.body, bytes):
                     raise BadRequest("this route's price depends on the body, so give it whole")

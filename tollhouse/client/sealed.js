@@ -236,7 +236,13 @@ export class SealedClient {
     if (![1, 2].includes(served.version) || !served.sealed_billing) {
       throw new ConnectionFailed(`${this.#origin} gave no price list that this client can use`);
     }
-    return served.tools;
+    if (!served["x-privasys"]?.mcp) return served.tools;
+    // The enclave gives each tool of the app's own MCP server a plain route.
+    const routeOf = ({ name }) => ({
+      endpoint: `/__privasys/tools/${encodeURIComponent(name)}`,
+      method: "POST",
+    });
+    return served.tools.map((tool) => (tool.endpoint ? tool : { ...tool, ...routeOf(tool) }));
   }
 
   async #request(path, method, given, body) {

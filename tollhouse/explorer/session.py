@@ -124,7 +124,7 @@ def _describe(tool: Tool) -> Event:
         "name": tool.name,
         "title": tool.title,
         "description": tool.description,
-        "route": f"{tool.method or 'POST'} {tool.endpoint}",
+        "route": f"{tool.method or 'POST'} {tool.endpoint}" if tool.endpoint else "MCP",
         "schema": object_schema(tool),
         "price": tool.price and _amount(tool.price.most) | {"rates": tool.price.rates},
         "access": tool.access and tool.access.label,

@@ -8,6 +8,7 @@ kept for a retry that would be charged for it.
 import contextlib
 import re
 from functools import partial
+from typing import Protocol
 
 import msgspec
 
@@ -44,6 +45,11 @@ _META_OF_HEADERS = {
     b"X-Billing-Receipt": mcp.RECEIPT,
     b"Idempotent-Replayed": mcp.REPLAYED,
 }
+
+
+class ResultBackend(Backend, Protocol):
+    async def take(self, request: Request, status: int, headers: Headers, body: bytes) -> Result:
+        """The result that its answer, or a kept one, makes."""
 
 
 class Gathering:
@@ -100,31 +106,33 @@ class ResultReply(ReplyFilter):
     """Sends the result inside `send`, so the fee follows its delivery as on any other call."""
 
     def __init__(
-        self, inner: Reply, request: Request, message: Message, gathering: Gathering
+        self, inner: Reply, request: Request, message: Message, backend: ResultBackend
     ) -> None:
         super().__init__(inner)
         self._request = request
         self._message = message
-        self._gathering = gathering
+        self._backend = backend
+        self.answered = False  # if so, it is too late for a refusal
 
     async def send(
         self, status: int, headers: Headers, body: bytes, more: bool = False, reason: bytes = b""
     ) -> None:
-        result = await self._gathering.take(self._request, status, headers, body)
+        result = await self._backend.take(self._request, status, headers, body)
         billing = [header for header in headers if header[0] in _META_OF_HEADERS]
         if billing:
-            result["_meta"] = {
+            result["_meta"] = result.get("_meta", {}) | {
                 _META_OF_HEADERS[name]: True if value == b"true" else value.decode()
                 for name, value in billing
             }
         answer = self._message.answer(result)
         del result  # or it would stay in memory for as long as the caller takes to read
+        self.answered = True
         await self._inner.send(200, [JSON, NO_STORE, *billing], answer)
 
 
 def _encoded_result(status: int, headers: Headers, body: bytes) -> Result:
     members = tool_result(status, headers, body).items()
-    return {name: msgspec.Raw(msgspec.json.encode(value)) for name, value in members}
+    return {k: v if k == "_meta" else msgspec.Raw(msgspec.json.encode(v)) for k, v in members}
 
 
 def tool_result(status: int, headers: Headers, body: bytes) -> Result:
@@ -154,8 +162,9 @@ def tool_result(status: int, headers: Headers, body: bytes) -> Result:
 
 def _binary(media_type: bytes, body: bytes) -> dict[str, object]:
     """Bytes are written as base64."""
-    if media_type in _PICTURES:
-        return {"type": "image", "mimeType": media_type.decode(), "data": body}
+    if media_type in _PICTURES or media_type.startswith(b"audio/"):
+        kind = media_type.partition(b"/")[0].decode()
+        return {"type": kind, "mimeType": media_type.decode(), "data": body}
     resource = {"uri": "tollhouse://result", "mimeType": media_type.decode(), "blob": body}
     return {"type": "resource", "resource": resource}
 

@@ -11,6 +11,7 @@ from tollhouse.manifest.model import Tool
 from tollhouse.manifest.routes import route_key
 from tollhouse.proxy.auth.callers import authenticate
 from tollhouse.proxy.auth.tokens import Tokens
+from tollhouse.proxy.backends.mcp.sessions import Sessions
 from tollhouse.proxy.call.calls import Calls
 from tollhouse.proxy.config.file import Config
 from tollhouse.proxy.core.apps import App
@@ -18,10 +19,12 @@ from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.exchange import Backend, Reply, Request
 from tollhouse.proxy.core.hub import KeyStore
 from tollhouse.proxy.core.memory_budget import count_buffered, read_counted
-from tollhouse.proxy.core.shares.heavy_work import HeavyWork, json_weight
+from tollhouse.proxy.core.shares.heavy_work import json_weight
 from tollhouse.proxy.protocols.mcp import elicitation, transport
+from tollhouse.proxy.protocols.mcp.app_tools import AppTools
 from tollhouse.proxy.protocols.mcp.elicitation import Question
-from tollhouse.proxy.protocols.mcp.results import Gathering, ResultReply
+from tollhouse.proxy.protocols.mcp.progress import ProgressReply
+from tollhouse.proxy.protocols.mcp.results import Gathering, ResultBackend, ResultReply
 from tollhouse.proxy.protocols.mcp.wasm_routes import WasmRoutes
 from tollhouse.wire import mcp
 from tollhouse.wire.headers import JSON, NO_STORE
@@ -35,11 +38,12 @@ class McpServer:
     def __init__(
         self,
         app: App,
+        backend: Backend,
         config: Config,
         calls: Calls,
         tokens: Tokens,
         store: KeyStore,
-        heavy: HeavyWork,
+        sessions: Sessions,
     ) -> None:
         manifest = replace(app.manifest, configure=app.configure)
         self.catalogue = Catalogue(manifest, app.name, app.image_digest)
@@ -50,25 +54,36 @@ class McpServer:
         self._calls = calls
         self._tokens = tokens
         self._store = store
-        self._heavy = heavy
+        self._heavy = calls.heavy
+        self._backend = backend
+        self._quiet_seconds = config.limits.mcp_progress_seconds
+        self._own = AppTools(app, backend, self.catalogue, calls, sessions, self._result_limit)
 
     @cached_property
     def wasm_routes(self) -> WasmRoutes:
         return WasmRoutes(self.catalogue, self._calls)
 
-    async def serve(self, app: App, backend: Backend, request: Request, reply: Reply) -> None:
+    async def serve_tool(self, app: App, key: str, request: Request, reply: Reply) -> None:
+        """The plain route to a tool of the app's own server. Raises Refusal."""
+        tool = self._own.find(request.path)
+        transport.admit(request, self._origins)
+        await self._own.serve(app, tool, key, request, await self._read(app, request), reply)
+
+    async def serve(self, app: App, request: Request, reply: Reply) -> None:
         """Raises Refusal."""
         transport.admit(request, self._origins)
         message = None
         try:
-            message = await self._read(app, request)
+            text = await self._read(app, request)
+            read = partial(mcp.read_message, text)
+            message = await self._heavy.run(request.owner, json_weight(text), read)
             if message.id is UNSET:  # a notification runs nothing, whatever its method
                 await reply.send(202, [], b"")
                 return
             routing, inherited = transport.sort_headers(request)
             transport.check_version(message, routing)
             if message.method == "tools/call":
-                await self._call(app, backend, message, request, inherited, reply)
+                await self._call(app, message, request, routing, inherited, reply)
             else:
                 answer = message.answer(self.catalogue.answer(message))
                 count_buffered(request, len(answer))
@@ -80,25 +95,28 @@ class McpServer:
         # Only now, since the error's traceback holds all that was decoded.
         await reply.send(status, [JSON, NO_STORE], body)
 
-    async def _read(self, app: App, request: Request) -> Message:
+    async def _read(self, app: App, request: Request) -> bytes:
         if not isinstance(request.body, bytes):  # so that a payer's upload is in their own share
             request.context.payer = (await authenticate(request, app, self._tokens))[0].payer
-        text = await read_counted(request, self._body_limit)
-        read = partial(mcp.read_message, text)
-        return await self._heavy.run(request.owner, json_weight(text), read)
+        return await read_counted(request, self._body_limit)
 
     async def _call(
         self,
         app: App,
-        backend: Backend,
         message: Message,
         request: Request,
+        routing: dict[bytes, bytes],
         inherited: list[tuple[bytes, bytes]],
         reply: Reply,
     ) -> None:
         tool = self.catalogue.find(message)
+        arguments = message.arguments()
+        if message.modern and (mirrors := self.catalogue.mirrors(tool)):
+            check = partial(transport.check_mirrors, mirrors, arguments, routing)
+            await self._heavy.run(request.owner, json_weight(arguments), check)
+        progress = result = None
         try:
-            method, target, body = await self._invocation(tool, message.arguments(), request)
+            method, target, body = await self._invocation(tool, arguments, request)
             approvals = {
                 request.fields.get(b"x-billing-approved", b"").strip(),
                 (message.params.meta.approved or "").encode().strip(),
@@ -111,14 +129,24 @@ class McpServer:
 
             headers = transport.tool_headers(request, inherited, message, approval, bool(body))
             call = request.unwrapped(method, target, headers, body, request.leg)
-            gathering = Gathering(backend, self._heavy, self._result_limit)
-            result = ResultReply(reply, call, message, gathering)
+            if (token := message.progress_token) and transport.takes_events(request):
+                reply = progress = ProgressReply(reply, call, token, self._quiet_seconds)
+            backend: ResultBackend
+            if route := app.manifest.mcp_route(tool):
+                relay = progress.relay if progress else None
+                backend = self._own.backend_for(tool, body, message.modern, relay)
+            else:
+                backend = Gathering(self._backend, self._heavy, self._result_limit)
+            result = ResultReply(reply, call, message, backend)
             # Straight to the gate: a Wasm app's own door would find an approval in the body.
-            await self._calls.serve(app, gathering, route_key(call.path), call, result)
+            await self._calls.serve(app, backend, route_key(call.path), call, result, route)
         except Refusal as refusal:
-            if reply.started:
+            if result and result.answered:
                 raise
             await self._refuse(app, tool, message, request, reply, refusal)
+        finally:
+            if progress:
+                progress.close()
 
     async def _invocation(
         self, tool: Tool, arguments: bytes, request: Request

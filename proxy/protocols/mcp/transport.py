@@ -1,13 +1,13 @@
 """What MCP asks of the HTTP request around a message, and which headers go on to the tool."""
 
-import base64
 import functools
 
 from tollhouse.proxy.core.errors import Refusal, method_not_allowed
 from tollhouse.proxy.core.exchange import Request
-from tollhouse.wire import mcp
+from tollhouse.wire import events, mcp
 from tollhouse.wire.headers import JSON, Headers, is_well_formed
 from tollhouse.wire.mcp import Message, RpcError
+from tollhouse.wire.mcp_headers import Mirror, mirrored, says
 
 _HANDSHAKE_VERSIONS = frozenset(version.encode() for version in mcp.HANDSHAKE_VERSIONS)
 # These describe the JSON-RPC message or its answer, not the tool's.
@@ -62,14 +62,27 @@ def check_version(message: Message, routing: dict[bytes, bytes]) -> None:
     if message.method == "tools/call" and message.params.name is not None:
         expected["Mcp-Name"] = message.params.name
     for name, value in expected.items():
-        if routing.get(name.lower().encode()) not in _spellings(value or ""):
-            raise RpcError(mcp.HEADER_MISMATCH, f"the {name} header does not match the body")
+        if not says(routing.get(name.lower().encode()), (value or "").encode()):
+            raise _mismatch(name)
     mcp.require_known_version(message)
 
 
-def _spellings(value: str) -> tuple[bytes, bytes]:
-    plain = value.encode()
-    return plain, b"=?base64?%b?=" % base64.b64encode(plain)
+def check_mirrors(
+    mirrors: tuple[Mirror, ...], arguments: bytes, routing: dict[bytes, bytes]
+) -> None:
+    """Raises RpcError."""
+    for mirror, value in mirrored(mirrors, arguments):
+        if not mirror.agrees(routing.get(mirror.header.lower()), value):
+            raise _mismatch(mirror.header.decode())
+
+
+def _mismatch(header: str) -> RpcError:
+    return RpcError(mcp.HEADER_MISMATCH, f"the {header} header does not match the body")
+
+
+def takes_events(request: Request) -> bool:
+    accept = request.fields.get(b"accept", b"").lower()
+    return events.MEDIA_TYPE in accept or b"*/*" in accept
 
 
 def tool_headers(

@@ -97,10 +97,13 @@ def headers_of_head(head: RequestHead, most_fields: int) -> Fields:
 def may_be_charged(app: App, method: str, target: str) -> bool:
     """MCP's routes count, since they lead to any tool."""
     try:
-        key = route_key(target.partition("?")[0])
+        key = route_key(path := target.partition("?")[0])
         if key == MCP or (isinstance(app.target, WasmTarget) and is_tools_route(key)):
             return True
-        return app.manifest.route(key).price_for(method) is not None
+        if (server := app.manifest.mcp) and key == route_key(server):
+            return True
+        route = app.manifest.mcp_route_at(path) or app.manifest.route(key)
+        return route.price_for(method) is not None
     except BadPath as error:
         raise bad_path(error) from None
 
