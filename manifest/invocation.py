@@ -13,6 +13,7 @@ import msgspec
 
 from tollhouse.manifest import overrides
 from tollhouse.manifest.errors import quoted
+from tollhouse.manifest.mcp_paths import tool_path
 from tollhouse.manifest.model import Manifest, Tool
 from tollhouse.manifest.patterns import PLACEHOLDER, REST, Pattern, Patterns, endpoint_pattern
 from tollhouse.manifest.routes import RESERVED, BadPath, key_readings, route_key
@@ -51,7 +52,7 @@ def callable_tools(manifest: Manifest) -> list[Tool]:
     return [
         tool
         for tool in manifest.tools
-        if tool.endpoint
+        if (tool.endpoint or manifest.mcp)
         and tool.role != "config"
         and tool.method not in ("HEAD", "OPTIONS")
         and not route_key(tool.endpoint).startswith(RESERVED)
@@ -63,6 +64,7 @@ class Invoker:
     """Built once for a manifest."""
 
     def __init__(self, manifest: Manifest) -> None:
+        self._is_mcp = bool(manifest.mcp)
         endpoints = {tool.endpoint for tool in manifest.tools if tool.endpoint}
         self._paths = {endpoint: quote(endpoint, _KEPT_IN_PATHS) for endpoint in endpoints}
         endpoints.update(manifest.status_paths)
@@ -78,7 +80,10 @@ class Invoker:
         `at` is the tool's path with its parameters already filled in, and perhaps a query.
         """
         if not tool.endpoint:
-            raise BadArguments(f"the tool {tool.name} has no endpoint")
+            if self._is_mcp and not uploads:
+                return "POST", tool_path(tool.name), arguments, _JSON
+            lacking = "place for a file" if self._is_mcp else "endpoint"
+            raise BadArguments(f"the tool {tool.name} has no {lacking}")
         method, target = tool.method or "POST", at or self._paths[tool.endpoint]
         bodiless = method in ("GET", "HEAD")
         if not (bodiless or tool.places or uploads or "{" in tool.endpoint):

@@ -147,7 +147,8 @@ class Call:
             return None
         message = self._message
         try:
-            route = served.manifest.route(route_key(message.path))
+            manifest, path = served.manifest, message.path
+            route = manifest.mcp_route_at(path) or manifest.route(route_key(path))
             if route.needs_choice(message.method):
                 route = message.chosen(route)
         except (BadPath, Unclear) as error:
