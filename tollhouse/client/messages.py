@@ -14,8 +14,8 @@ import msgspec
 
 from tollhouse.client.errors import BadRequest
 from tollhouse.client.uploads import Files, read_uploads
-from tollhouse.manifest.invocation import form_fields
-from tollhouse.manifest.model import Route
+from tollhouse.manifest.invocation import Invocation, form_fields
+from tollhouse.manifest.model import Route, Tool
 from tollhouse.manifest.served import Served
 from tollhouse.wire.forms import form_body
 from tollhouse.wire.headers import is_well_formed
@@ -185,22 +185,33 @@ def tool_request(
     headers: Mapping[str, str] | None,
 ) -> tuple[str, str, Mapping[str, str], bytes]:
     """The method, target, headers and body that call a tool."""
-    tools = served.manifest.tools if served else ()
-    tool = next((each for each in tools if each.name == name), None)
-    if served is None or tool is None:
-        names = ", ".join(each.name for each in tools[:20]) or "none"
-        raise BadRequest(f"the app has no tool {name!r}; it has {names}")
-    try:
-        invocation = served.invoker.request(tool, _encoded(arguments), read_uploads(files))
-    except ValueError as error:
-        raise BadRequest(str(error)) from None
-    method, target, body, content_type = invocation
+    tool = tool_named(served, name)
+    method, target, body, content_type = invoke(served, tool, _encoded(arguments), files)
     headers = headers or {}
     if content_type and "content-type" not in map(str.lower, headers):
         headers = {**headers, "Content-Type": content_type}
     elif tool.sends_form:
         raise BadRequest(f"the tool {name!r} takes a form, whose Content-Type the client sets")
     return method, target, headers, body
+
+
+def tool_named(served: Served | None, name: str) -> Tool:
+    tools = served.manifest.tools if served else ()
+    if tool := next((each for each in tools if each.name == name), None):
+        return tool
+    names = ", ".join(each.name for each in tools[:20]) or "none"
+    raise BadRequest(f"the app has no tool {name!r}; it has {names}")
+
+
+def invoke(
+    served: Served | None, tool: Tool, arguments: bytes, files: Files | None, at: str = ""
+) -> Invocation:
+    if served is None:
+        raise BadRequest("the management API has no tools")
+    try:
+        return served.invoker.request(tool, arguments, read_uploads(files), at)
+    except ValueError as error:
+        raise BadRequest(str(error)) from None
 
 
 def _form(form: Params, files: Files | None) -> tuple[bytes, str]:

@@ -16,7 +16,7 @@ from tollhouse.client.errors import ConsentRefused, OutcomeUnknown
 from tollhouse.client.messages import split_url
 from tollhouse.client.options import RequestOptions
 from tollhouse.client.uploads import Files, OneFile
-from tollhouse.commands.call_request import request_for
+from tollhouse.commands.call_request import request_by_name, request_by_url
 from tollhouse.commands.display import echo_json, printable
 from tollhouse.commands.options import NEW_FILE, Connection, connection_options, json_option
 from tollhouse.manifest.money import in_both_units
@@ -53,6 +53,7 @@ def _files(_context: click.Context, _option: object, given: tuple[str, ...]) -> 
 
 @click.command()
 @click.argument("url")
+@click.option("--tool", metavar="NAME", help="Call this tool of the app at URL.")
 @click.option(
     "--data",
     metavar="JSON",
@@ -78,6 +79,7 @@ def _files(_context: click.Context, _option: object, given: tuple[str, ...]) -> 
 @connection_options
 def command(
     url: str,
+    tool: str | None,
     data: bytes,
     files: Files,
     method: str | None,
@@ -96,13 +98,19 @@ def command(
     if receipt and not os.path.isdir(os.path.dirname(os.path.realpath(receipt))):
         raise click.BadParameter(f"{receipt.parent} is not a folder", param_hint="--receipt")
     target = split_url(url)[1]
+    if tool and (target != "/" or method):
+        raise click.UsageError("with --tool, give the app's URL with no path, and no --method")
     options = RequestOptions(
         receipt=receipt is not None,
         idempotency_key=idempotency_key,
         timeout=timeout,
     )
     with connection.client(url) as client, ExitStack() as stack:
-        method, target, body = request_for(client.attest().served, target, method, data, files)
+        served = client.attest().served
+        if tool:
+            method, target, body = request_by_name(served, tool, data, files)
+        else:
+            method, target, body = request_by_url(served, target, method, data, files)
         options.update(body)
         try:
             answer = _open(stack, client, method, target, max_price, options)

@@ -4,40 +4,57 @@ from dataclasses import replace
 from urllib.parse import unquote
 
 from tollhouse.client.errors import BadRequest
+from tollhouse.client.messages import invoke, tool_named
 from tollhouse.client.options import RequestOptions
-from tollhouse.client.uploads import Files, read_uploads
-from tollhouse.manifest.invocation import BadArguments
+from tollhouse.client.uploads import Files
+from tollhouse.manifest.mcp_paths import tool_named_by
 from tollhouse.manifest.model import Tool
 from tollhouse.manifest.patterns import endpoint_pattern
 from tollhouse.manifest.routes import BadPath
 from tollhouse.manifest.served import Served
 
+Planned = tuple[str, str, RequestOptions]  # the method, the target, and what gives the body
 
-def request_for(
+_NO_OBJECT = "here --data must be a JSON object, of the arguments of a listed tool"
+
+
+def request_by_name(served: Served | None, name: str, data: bytes, files: Files) -> Planned:
+    return _with_arguments(served, tool_named(served, name), data, files, "")
+
+
+def request_by_url(
     served: Served | None, target: str, method: str | None, data: bytes, files: Files
-) -> tuple[str, str, RequestOptions]:
-    """The method, the target, and the options that give the body."""
-    path, mark, query = target.partition("?")
+) -> Planned:
+    path, _, query = target.partition("?")
     tools = _tools_at(served, path) if served else []
     method = method.upper() if method else _usual_method(tools, bool(data or files))
     tools = [tool for tool in tools if (tool.method or "POST") == method]
-    is_object = data.lstrip().startswith(b"{")
-    if served and tools and (is_object or (files and not data)):
-        # Among several, the data's own strings choose.
-        tool = tools[0] if len(tools) == 1 else replace(tools[0], when={})
-        unfilled = "{" in tool.endpoint and unquote(path) == tool.endpoint
-        try:
-            method, target, body, content_type = served.invoker.request(
-                tool, data or b"{}", read_uploads(files), "" if unfilled else target
-            )
-        except BadArguments as error:
-            raise BadRequest(str(error)) from None
-        if unfilled and query:
-            target += ("&" if "?" in target else mark) + query
-        return method, target, _with_body(body, content_type)
-    if data and (files or (tools and method in ("GET", "HEAD"))):
-        raise BadRequest("here --data must be a JSON object, of the arguments of a listed tool")
-    return method, target, {"files": files} if files else _with_body(data, "application/json")
+    if not tools:
+        if data and files:
+            raise BadRequest(_NO_OBJECT)
+        return method, target, {"files": files} if files else _with_body(data, "application/json")
+    # Among several, the data's own strings choose.
+    tool = tools[0] if len(tools) == 1 else replace(tools[0], when={})
+    if "{" in tool.endpoint and unquote(path) == tool.endpoint:  # the data fills it in
+        method, target, body = _with_arguments(served, tool, data, files, "")
+        return method, target + (query and ("&" if "?" in target else "?") + query), body
+    takes_any_json = method not in ("GET", "HEAD") and not (files or tool.sends_form)
+    if (takes_any_json and data and not _is_object(data)) or not (data or files):
+        return method, target, _with_body(data, "application/json")
+    return _with_arguments(served, tool, data, files, target)
+
+
+def _with_arguments(
+    served: Served | None, tool: Tool, data: bytes, files: Files, at: str
+) -> Planned:
+    if data and not _is_object(data):
+        raise BadRequest(_NO_OBJECT)
+    method, target, body, content_type = invoke(served, tool, data or b"{}", files, at)
+    return method, target, _with_body(body, content_type)
+
+
+def _is_object(json: bytes) -> bool:
+    return json.lstrip().startswith(b"{")
 
 
 def _with_body(body: bytes, content_type: str) -> RequestOptions:
@@ -45,6 +62,8 @@ def _with_body(body: bytes, content_type: str) -> RequestOptions:
 
 
 def _tools_at(served: Served, path: str) -> list[Tool]:
+    if served.manifest.mcp and (name := tool_named_by(path)):
+        return [tool_named(served, name)]
     try:
         routes = served.invoker.routes_at(path)
     except BadPath:

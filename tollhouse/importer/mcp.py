@@ -13,14 +13,12 @@ from tollhouse.importer.sources import MAX_DEPTH, pieces_of, session_with
 from tollhouse.manifest.errors import ManifestError, quoted
 from tollhouse.manifest.fields import Fields, parse_json
 from tollhouse.wire import mcp
+from tollhouse.wire.events import EventReader
 
 MAX_PAGES = 1000
 
 _KEPT = ("name", "title", "description", "inputSchema")
-_ENVELOPE = {
-    "io.modelcontextprotocol/protocolVersion": mcp.VERSIONS[0],
-    "io.modelcontextprotocol/clientCapabilities": {},
-}
+_ENVELOPE = {mcp.VERSION_KEY: mcp.MODERN, mcp.CAPABILITIES_KEY: {}}
 
 
 class _Refused(ManifestError):
@@ -57,7 +55,7 @@ class _Server:
         try:
             await self._shake_hands()
         except _Refused as refusal:  # perhaps it serves only the era that has no handshake
-            self._headers |= {"MCP-Protocol-Version": mcp.VERSIONS[0], "Mcp-Method": "tools/list"}
+            self._headers |= {"MCP-Protocol-Version": mcp.MODERN, "Mcp-Method": "tools/list"}
             try:
                 return await self._pages({"_meta": _ENVELOPE})
             except _Refused:
@@ -122,15 +120,7 @@ async def _messages(answer: aiohttp.ClientResponse) -> AsyncGenerator[bytes, Non
     if answer.content_type != "text/event-stream":
         yield b"".join([piece async for piece in pieces_of(answer)])
         return
-    line, data = bytearray(), bytearray()
+    events = EventReader()
     async for piece in pieces_of(answer):
-        *ended, rest = piece.split(b"\n")
-        for end in ended:
-            line += end
-            if line.startswith(b"data:"):
-                data += line[5:] + b"\n"
-            elif not line.strip() and data.strip():
-                yield bytes(data)
-                data.clear()
-            line.clear()
-        line += rest
+        for data in filter(bytes.strip, events.feed(piece)):
+            yield data
