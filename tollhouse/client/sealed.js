@@ -178,24 +178,8 @@ export class SealedClient {
   async call(name, parameters = {}, options = {}) {
     const tool = (await this.tools()).find((each) => each.name === name);
     if (!tool?.endpoint) throw new BadRequest(`${this.#origin} has no tool "${name}" to call`);
-    parameters = withStrings(tool, parameters);
-    const unplaced = new Map(Object.entries(parameters).filter(([, v]) => v !== undefined));
-    const path = tool.endpoint.replace(/\{([^{}/]+)\}/g, (_, part) => {
-      const value = String(parameters[part] ?? "");
-      // A router might take any of these for structure, and so reach another tool's route.
-      if (/[/\\;]|%[0-9a-f]{2}|^[.\s]*$/i.test(value)) {
-        throw new BadRequest(`the tool ${name} needs "${part}", as one segment of a path`);
-      }
-      unplaced.delete(part);
-      return encodeURIComponent(value);
-    });
-    const method = tool.method ?? "POST";
-    if (method !== "GET") {
-      return this.fetch(path, { ...options, method, body: JSON.stringify(parameters) });
-    }
-    const text = (value) => (typeof value === "string" ? value : JSON.stringify(value));
-    const query = new URLSearchParams([...unplaced].map(([key, value]) => [key, text(value)]));
-    return this.fetch(unplaced.size ? `${path}?${query}` : path, { ...options, method });
+    const { method, target, body } = await invocation(tool, parameters);
+    return this.fetch(target, { ...options, method, body });
   }
 
   /** Any status is returned, except the enclave's 402. No redirect is followed. */
@@ -204,16 +188,18 @@ export class SealedClient {
     const request = await this.#request(path, method.toUpperCase(), headers, body);
     Object.assign(request, { signal, idempotencyKey });
     const tools = await this.tools();
-    const tool = tools.find((each) => each.endpoint === request.path);
+    const listed = tools.filter((each) => each.endpoint === request.path);
+    const tool = listed.find((each) => (each.method ?? "POST") === request.method) ?? listed[0];
     // The enclave takes a paid call's id once, but not that of one that a wallet made free. And
     // MCP reports a repeat as a failed tool, which would pass for a call that cost nothing.
     request.paysOnce = Boolean(tool) && !request.headers["x-privasys-wallet-proof"];
     const { price, when } = tool?.["x-privasys"] ?? {};
-    let text = price && !price.max && !when ? `${price.credits} credits` : null;
+    const alike = listed.every((each) => each["x-privasys"]?.price?.credits === price?.credits);
+    let text = price?.credits && alike && !price.max && !when ? `${price.credits} credits` : null;
     let response;
     if (!text) {
-      // Only the enclave knows every spelling of a priced route, which tool a body is for, and the
-      // text of a metered price. Its refusal names that.
+      // Only the enclave knows every spelling of a priced route, which tool a request is for, and
+      // the text of a metered price. Its refusal names that.
       response = await this.#send(request, null);
       if (response.refusal !== "payer_required") text = response.headers.get("x-billing-price");
     }
@@ -574,6 +560,90 @@ function cborHead(major, value) {
   if (value < 24) return [major + value];
   const power = [2 ** 8, 2 ** 16, 2 ** 32, Infinity].findIndex((limit) => value < limit);
   return [major + 24 + power, ...bigEndian(value, 2 ** power)];
+}
+
+/** The request that calls a tool, by the rules of the manager's own Invoker. */
+async function invocation(tool, parameters) {
+  const method = tool.method ?? "POST";
+  const { in: stated = {}, when } = tool["x-privasys"] ?? {};
+  const places = new Map(Object.entries(stated));
+  const given = new Map(Object.entries(parameters).filter(([, value]) => value !== undefined));
+  const path = tool.endpoint.replace(/\{([^{}/]+?)(\.\.\.)?\}/g, (_, name, rest) => {
+    const value = typeof given.get(name) === "object" ? "" : String(given.get(name) ?? "");
+    const segments = rest ? value.replace(/\/$/, "").split("/") : [value];
+    // A router might take any of these for structure, and so reach another tool's route.
+    if (segments.some((segment) => /[/\\;]|%[0-9a-f]{2}|^[.\s]*$/i.test(segment))) {
+      const what = rest ? "the rest" : "one segment";
+      throw new BadRequest(`the tool ${tool.name} needs "${name}", as ${what} of a path`);
+    }
+    if (method === "GET") places.set(name, "path");
+    return value.split("/").map(encodeURIComponent).join("/");
+  });
+  const usual = method === "GET" ? "query" : "body";
+  const at = (...wanted) => [...given].filter(([n]) => wanted.includes(places.get(n) ?? usual));
+  const has = (place) => Object.values(stated).includes(place);
+  const query = urlEncoded(pairs(at("query")));
+  const request = { method, target: query ? `${path}?${query}` : path };
+  if (has("form") || has("file")) {
+    return { ...request, body: await formBody(pairs(at("body", "form")), pairs(at("file"))) };
+  }
+  const members = at("body");
+  let json = Object.fromEntries(members);
+  if (has("whole_body")) {
+    if (members.length) throw new BadRequest(`the tool takes no argument "${members[0][0]}"`);
+    json = at("whole_body")[0]?.[1];
+  }
+  const needless = method === "DELETE" && places.size && !members.length && !has("whole_body");
+  if (method === "GET" || json === undefined || (needless && !when)) return request;
+  return { ...request, body: JSON.stringify(withStrings(tool, json)) };
+}
+
+/** For a query or a form: one for each item of a list, and none for null. */
+function pairs(members) {
+  const all = members.flatMap(([name, value]) => [value].flat().map((item) => [name, item]));
+  const sent = all.filter(([, item]) => item != null);
+  if (sent.some(([name]) => /^\s*[_.]method\s*$/i.test(name))) {
+    throw new BadRequest("an argument would change the method of the request");
+  }
+  return sent;
+}
+
+const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value));
+const urlEncoded = (fields) =>
+  fields.map((pair) => pair.map((each) => encodeURIComponent(asText(each))).join("=")).join("&");
+
+/** FormData would pick a new boundary each time, and a retry must be the same bytes. */
+async function formBody(fields, files) {
+  if (!files.length) {
+    return new Blob([urlEncoded(fields)], { type: "application/x-www-form-urlencoded" });
+  }
+  const escaped = (text) => text.replace(/["\\\x00-\x1f\x7f]/g, encodeURIComponent);
+  const head = (name) => `Content-Disposition: form-data; name="${escaped(name)}"`;
+  const parts = fields.map(([name, value]) => [`${head(name)}\r\n\r\n`, asText(value)]);
+  for (const [name, value] of files) {
+    const file = asFile(name, value);
+    const type = `Content-Type: ${file.type || "application/octet-stream"}`;
+    parts.push([`${head(name)}; filename="${escaped(file.name)}"\r\n${type}\r\n\r\n`, file]);
+  }
+  const digest = await crypto.subtle.digest("SHA-256", await new Blob(parts.flat()).arrayBuffer());
+  const hex = (byte) => byte.toString(16).padStart(2, "0");
+  const boundary = Array.from(new Uint8Array(digest, 0, 20), hex).join("");
+  const pieces = parts.flatMap((part) => [`--${boundary}\r\n`, ...part, "\r\n"]);
+  const type = `multipart/form-data; boundary=${boundary}`;
+  return new Blob([...pieces, `--${boundary}--\r\n`], { type });
+}
+
+function asFile(name, value) {
+  if (value instanceof Blob || value instanceof ArrayBuffer || ArrayBuffer.isView(value)) {
+    return new File([value], value.name ?? name, { type: value.type });
+  }
+  try {
+    const [start = "", type, more] = value.match(/^data:([^;,]*)([^,]*);base64,/) ?? [];
+    const filename = decodeURIComponent(more?.match(/;name=([^;]+)/)?.[1] ?? "") || name;
+    return new File([fromBase64url(value.slice(start.length))], filename, { type });
+  } catch {
+    throw new BadRequest(`the argument "${name}" is a file: give a Blob, bytes or base64`);
+  }
 }
 
 /** Adds the strings that tell a tool from the others on its route. */
