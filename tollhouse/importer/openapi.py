@@ -59,7 +59,7 @@ def _draft(top: Fields, only: Sequence[str], base_path: str | None) -> Draft:
         if size > _MOST_BYTES:
             raise ManifestError(
                 f"the first {len(names) + 1} operations already overfill a label, which holds "
-                f"{MAX_BYTES} bytes; choose the paths to sell with --only, as in --only '/v1/audio/*'"
+                f"{MAX_BYTES} bytes; choose the paths to sell, as in --only '/v1/audio/*'"
             )
         names.add(name := unused(_name(operation, method, path), names))
         bases.add(base.strip("/"))
