@@ -107,7 +107,7 @@ def test_a_saved_policy_pins_the_hosts_acpi_tables(monkeypatch):
     assert saved.tdx[0].rtmr0 == simulated_measurement("rtmr0").hex()
     assert "ACPI" not in " ".join(attest(ours, saved).trusted)
     other_tables = tdx_vm(monkeypatch, rtmr0=b"x" * 48)
-    assert failed(other_tables, saved) == [6]
+    assert failed(other_tables, changed(saved, ca=None)) == [6]
     released = changed(saved, tdx=(changed(saved.tdx[0], rtmr0=None),))
     assert "ACPI" in " ".join(attest(other_tables, released).trusted)
 
