@@ -18,8 +18,10 @@ from tollhouse.proxy.config.loads import Load, LoadError
 from tollhouse.proxy.core.logs import log
 from tollhouse.proxy.core.tasks import Tasks, cancel, finish
 from tollhouse.proxy.launcher.deployment import Deployment, NeverHealthy
+from tollhouse.proxy.launcher.environment import admitted_variables
 from tollhouse.proxy.launcher.load_store import LoadStore, Record
 from tollhouse.proxy.launcher.runtimes.catalogue import Runtimes
+from tollhouse.proxy.launcher.tenure import tenure_after
 
 _LONGEST_BACKOFF = 30.0  # seconds between restarts; an app that lives this long starts afresh
 
@@ -41,6 +43,7 @@ class Attempt:
         self.load = load
         self.status = "pulling"
         self.error: str | None = None
+        self.deployment: Deployment | None = None  # once it is prepared
         self._progress: dict[str, int] | None = None
 
     def progress(self, downloaded: int, total: int) -> None:
@@ -65,6 +68,10 @@ class Attempt:
             entry["error"] = self.error
         if self._progress and self.status == "pulling":
             entry["pull_progress"] = self._progress
+        if self.deployment and self.deployment.waiting and self.status == "pending":
+            entry["waiting"] = self.deployment.waiting
+        if self.deployment and self.deployment.ignored:
+            entry["ignored"] = self.deployment.ignored
         return entry
 
 
@@ -83,7 +90,7 @@ class AppSupervisor:
         self._around = surroundings
         self._turn = asyncio.Lock()
         self._freezing = asyncio.Lock()
-        self._loads: set[asyncio.Task[None]] = set()
+        self._loads: dict[asyncio.Task[None], Attempt] = {}
         self._retiring = Tasks()
         self._keeper: asyncio.Task[None] | None = None
 
@@ -95,6 +102,12 @@ class AppSupervisor:
     @property
     def loading(self) -> bool:
         return bool(self._loads)
+
+    @property
+    def loads(self) -> list[Load]:
+        """The one that stands, those on their way, and a failed one that may be tried again."""
+        attempts = filter(None, (self.requested, self.revival, *self._loads.values()))
+        return [load for load in (self.wanted, *(each.load for each in attempts)) if load]
 
     @property
     def hostnames(self) -> set[str | None]:
@@ -118,7 +131,7 @@ class AppSupervisor:
                 entry["awaiting_config"] = True
             if surfaces := serving.package.manifest.surfaces.describe():
                 entry["surfaces"] = surfaces
-            if ignored := serving.package.manifest.ignored:
+            if ignored := serving.ignored:
                 entry["ignored"] = ignored
         elif requested and not (requested.error and self.wanted):
             return entry | requested.describe()
@@ -143,8 +156,8 @@ class AppSupervisor:
     def request(self, load: Load) -> None:
         self.requested = Attempt(load)
         task = asyncio.create_task(self._load(self.requested))
-        self._loads.add(task)
-        task.add_done_callback(self._loads.discard)
+        self._loads[task] = self.requested
+        task.add_done_callback(self._loads.pop)
 
     async def freeze(self, reason: str | None) -> None:
         async with self._freezing:
@@ -242,8 +255,10 @@ class AppSupervisor:
         self._around.check_hostname(load)
         runtime = await self._around.runtimes.for_load(load)
         package = await runtime.prepare(load, attempt.progress)
-        attempt.status = "pending"
-        return Deployment(self._around.config, load, package, runtime, self.changed)
+        variables = await asyncio.to_thread(admitted_variables, load, package.manifest)
+        new = Deployment(self._around.config, load, package, variables, runtime, self.changed)
+        attempt.status, attempt.deployment = "pending", new
+        return new
 
     async def _swap(self, new: Deployment, requested: Attempt | None = None) -> None:
         self._around.check_hostname(new.load)  # again: another app may have taken it meanwhile
@@ -276,6 +291,8 @@ class AppSupervisor:
             await new.pause(self.frozen is not None)
             store, old = self._around.store, self.serving
             stored = copy.copy(store.records.get(self.name))
+            tenure = tenure_after(store.tenures.get(self.name), new.load)
+            new.caller_key = store.caller_key(self.name, tenure, self._around.config.auth.issuer)
             before = old, self.wanted, self.revival
             if requested:
                 record = Record(new.load, entry=self._entry, frozen=self.frozen, run=new.run)
@@ -288,6 +305,7 @@ class AppSupervisor:
                 self.serving, self.wanted, self.revival = before
                 await store.replace(self.name, stored)
                 raise
+            store.tenures[self.name] = tenure
             if self.requested is requested:
                 self.requested = None
         log("app_loaded", app=self.name, image=new.package.reference)
@@ -337,7 +355,7 @@ class AppSupervisor:
         return self._around.store.records.setdefault(self.name, Record(entry=self._entry))
 
     async def _save_if_possible(self) -> None:
-        """For what only adoption needs. Without it, the app is replaced after a crash."""
+        """For what a restart can do without: it replaces the app, and works out its tenure."""
         try:
             await self._around.store.save()
         except LoadError as error:
