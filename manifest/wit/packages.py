@@ -46,7 +46,7 @@ class Packages:
         for nested in (item for item in declarations if item.members):
             self._define(spelt(nested.words[1:]), nested.members)
         package = next((spelt(item.words[1:]) for item in declarations if not item.members), "")
-        worlds = {}
+        worlds: dict[str, str] = {}
         for items in files:
             worlds |= self._define(package, items)
         return worlds

@@ -17,7 +17,7 @@ class FromFile(Section, frozen=True):
     file: Text
 
     def read(self) -> str:
-        return read_source(Path(self.file)).rstrip("\n")
+        return read_source(Path(self.file)).strip()
 
 
 def about(name: str) -> str:

@@ -18,6 +18,7 @@ _ENGINE_DNS = "127.0.0.11"
 _MOST_LISTED = 4
 # Where we differ from a plain `docker run`, by what programs print when they meet it.
 _SYMPTOMS = {
+    b"[fatal tini": "cannot start the container's command, which is missing or is not a program",
     b"as pid 1": "it must be the first process: set `init = false`",
     b"no new privileges": "sudo and other setuid programs gain no privileges here",
     b"effective uid is not 0": "sudo and other setuid programs gain no privileges here",

@@ -1,5 +1,6 @@
 """X-Tollhouse-Caller: one name for each caller and app."""
 
+import json
 import re
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from tests.proxy.protocols.sealed.peer import Session, voucher
 from tests.support.manager import APP_ID, MANIFEST, tool
 from tests.support.mcp import bearer, result_of
+from tollhouse.wire.headers import JSON
 
 CALLER = "X-Tollhouse-Caller"
 
@@ -36,6 +38,24 @@ def test_every_way_of_calling_gives_the_same_name(manager):
     assert names == [name_given(manager)] * 9
     assert re.fullmatch("[0-9a-f]{32}", names[0])
     assert name_given(manager, "other") != names[0]
+
+
+def test_an_mcp_server_gets_it_with_every_message(deploy):
+    def serve(seen):
+        asked = json.loads(seen.body)
+        result = {"protocolVersion": "2025-06-18", "content": []}
+        answer = {"jsonrpc": "2.0", "id": asked.get("id"), "result": result}
+        seen.answer(body=json.dumps(answer).encode(), headers=[JSON])
+
+    manager = deploy(manifest={"x-privasys": {"mcp": "/mcp"}, "tools": [{"name": "browse"}]})
+    manager.app.script = serve
+    names = []
+    for subject in ("ann", "bob", "ann"):
+        manager.app.requests.clear()
+        result_of(manager, headers=bearer(manager, subject))
+        [name] = {seen.header(CALLER) for seen in manager.app.requests}
+        names.append(name)
+    assert names[0] == names[2] != names[1]
 
 
 def test_a_caller_who_is_not_signed_in_has_none(manager):

@@ -113,7 +113,12 @@ def test_connection_tokens_remove_only_the_callers_own_headers(manager):
     named = "X-Hop, Host, X-Privasys-Attestation, X-Tollhouse-Call-Id, Content-Length"
     manager.pay(headers={"Connection": named, "X-Hop": "1"})
     [seen] = manager.app.requests
-    assert set(seen.names) == OURS | {"host", "content-length", "x-tollhouse-call-id"}
+    assert set(seen.names) == OURS | {
+        "host",
+        "content-length",
+        "x-tollhouse-call-id",
+        "x-tollhouse-caller",
+    }
 
 
 def test_an_app_cannot_speak_for_the_gate(manager):

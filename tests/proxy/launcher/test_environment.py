@@ -39,7 +39,7 @@ def test_only_declared_names_that_are_not_ours_are_set(tmp_path):
     ("content", "value"),
     [
         (b"sesame", "sesame"),
-        (b"sesame\n", "sesame"),
+        (b"\n sesame \n", "sesame"),
         (b"\xef\xbb\xbfsesame\r\n\r\n", "sesame"),
         (b"two\r\n lines\r\n", "two\n lines"),
     ],

@@ -64,7 +64,7 @@ def test_status_says_at_once_where_an_app_listens_instead(app, image):
             {"health_check": {"http": "http://localhost:8000/up", "readiness_timeout_seconds": 2}},
             "did not pass its health check within 2 s: it answers 404",
         ),
-        ({"command": ["uvicorn"]}, "status 127 (a command was not found)"),
+        ({"command": ["sh", "-c", "uvicorn"]}, "status 127 (a command was not found)"),
         ({"command": ["sh", "-c", "mknod /tmp/null c 1 3"]}, "apps have no NET_RAW, MKNOD"),
     ],
 )
