@@ -103,7 +103,7 @@ def test_a_receipt_says_whose_vm_it_was(cloud):
 
 def test_a_saved_policy_pins_the_hosts_acpi_tables(monkeypatch):
     ours = tdx_vm(monkeypatch)
-    saved = refusal(ours, Policy()).as_policy(Policy())
+    saved = changed(refusal(ours, Policy()).as_policy(Policy()), ca=None)
     assert saved.tdx[0].rtmr0 == simulated_measurement("rtmr0").hex()
     assert "ACPI" not in " ".join(attest(ours, saved).trusted)
     other_tables = tdx_vm(monkeypatch, rtmr0=b"x" * 48)
