@@ -7,7 +7,7 @@ LINKS := build/links
 # The tests start hundreds of managers, and each would compile the whole source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint links lock bench smoke
+.PHONY: demo test lint links lock bench smoke image image-test
 
 demo: $(READY)
 	$(BIN)/tollhouse demo $(ARGS)
@@ -18,7 +18,7 @@ test: $(READY)
 lint: $(READY) links
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	cd $(LINKS) && $(CURDIR)/$(BIN)/mypy --config-file $(CURDIR)/pyproject.toml -p tollhouse
+	cd $(LINKS) && $(CURDIR)/$(BIN)/mypy --config-file $(CURDIR)/pyproject.toml -p tollhouse -p deploy.image
 	cd $(LINKS) && $(CURDIR)/$(BIN)/lint-imports --no-cache $(CURDIR)/pyproject.toml
 
 # Needs wrk, nginx and Caddy.
@@ -29,8 +29,18 @@ bench: $(READY)
 smoke: $(READY)
 	$(BIN)/python deploy/smoke.py
 
+# Needs root and mmdebstrap. ARGS=--help lists the options.
+image: $(READY)
+	$(if $(CONFIG),,$(error name the config, as in: make image CONFIG=tollhouse.toml))
+	$(BIN)/python -m deploy.image "$(CONFIG)" $(ARGS)
+
+# Also needs QEMU, OVMF, swtpm, docker-registry and a static busybox.
+image-test: $(READY)
+	$(BIN)/pytest tests/image/boots.py -v --durations 0 --timeout 1800 $(ARGS)
+
 links:
-	@mkdir -p $(LINKS)/tollhouse
+	@mkdir -p $(LINKS)/tollhouse $(LINKS)/deploy
+	@ln -sfn $(CURDIR)/deploy/image $(LINKS)/deploy/
 	@find $(LINKS)/tollhouse -xtype l -delete
 	@ln -sfn $(addprefix $(CURDIR)/,wire manifest attestation sandbox proxy $(wildcard tollhouse/*)) $(LINKS)/tollhouse/
 

@@ -1,0 +1,1 @@
+"""Builds the measured VM image. docs/deployment.md describes it."""
