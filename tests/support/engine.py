@@ -37,14 +37,14 @@ class Engine:
             unavailable("DOCKER_HOST and REGISTRY are not set: run under tests/with-engine")
         self.registry = os.environ["REGISTRY"]
         self.docker = docker.from_env()
-        self._root = _root_file_system()
+        self._root = root_file_system()
 
     def publish(self, credits=5000, *, labels=None, padding=0, user=None):
         """Pushes an app, and returns its reference by digest. The engine keeps no copy."""
         document = {"tools": [tool(BROWSE, credits, name="browse")]}
         labels = {LABEL: encode_label(document)} if labels is None else labels
         repository = f"{self.registry}/app-{secrets.token_hex(4)}"
-        root = _root_file_system(secrets.token_bytes(padding)) if padding else self._root
+        root = root_file_system(secrets.token_bytes(padding)) if padding else self._root
         changes = [
             f"ENV EDITION={credits} PATH=/bin BUILD={secrets.token_hex(4)}",
             f'CMD ["sh", "-c", "{SERVE}"]',
@@ -81,7 +81,7 @@ def address_of(container):
     return network["IPAddress"]
 
 
-def _root_file_system(padding=b""):
+def root_file_system(padding=b""):
     files = {
         "bin/busybox": Path(busybox()).read_bytes(),
         "www/index.html": b"free",
