@@ -91,7 +91,7 @@ def _tools(mirrors: Mirrors, cache: Path) -> Path:
             *("mmdebstrap", "--quiet", "--variant=apt", "--include=mkosi,python3-pip-whl"),
             "--dpkgopt=force-unsafe-io",
             '--aptopt=Acquire::Check-Valid-Until "false"',  # as mkosi has it, for snapshots
-            *(RELEASE, partial, *mirrors.sources().splitlines()),
+            *(RELEASE, str(partial), *mirrors.sources().splitlines()),
         )
         partial.rename(tools)
     return tools
