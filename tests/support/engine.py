@@ -37,7 +37,7 @@ class Engine:
             unavailable("DOCKER_HOST and REGISTRY are not set: run under tests/with-engine")
         self.registry = os.environ["REGISTRY"]
         self.docker = docker.from_env()
-        self._root = _root_file_system()
+        self._root = root_file_system()
 
     def publish(
         self, credits=5000, *, labels=None, padding=0, user=None, env=(), changes=(), files=None
@@ -55,7 +55,7 @@ class Engine:
             *(f"LABEL {key}={value}" for key, value in labels.items()),
             *changes,
         ]
-        return self.push(_root_file_system(files) if files else self._root, changes)
+        return self.push(root_file_system(files) if files else self._root, changes)
 
     def push(self, root, changes):
         """`root` is a tar archive, and `changes` are lines of a Dockerfile."""
@@ -90,7 +90,7 @@ def address_of(container):
     return network["IPAddress"]
 
 
-def _root_file_system(more=None):
+def root_file_system(more=None):
     files = {
         "bin/busybox": Path(busybox()).read_bytes(),
         "www/index.html": b"free",
