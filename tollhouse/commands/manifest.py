@@ -35,16 +35,32 @@ def command() -> None:
     """Write or check an app's manifest, and turn it into an image label."""
 
 
+def _prices(_context: click.Context, _option: object, given: tuple[str, ...]) -> dict[str, int]:
+    pairs = [each.rpartition("=")[::2] for each in given]
+    if not all(name and credits.isdecimal() and len(credits) < 20 for name, credits in pairs):
+        raise click.BadParameter('it must look like "search=5000", in whole credits')
+    return {name: int(credits) for name, credits in pairs}
+
+
 @command.command("import")
 @click.option("--openapi", metavar="FILE_OR_URL", help="An OpenAPI 3.0 or 3.1 description.")
 @click.option("--mcp", metavar="URL", help="A running MCP server.")
 @click.option("--into", type=FILE, help="Create or update this manifest, keeping its rules.")
+@click.option(
+    "--price",
+    "prices",
+    multiple=True,
+    metavar="NAME=CREDITS",
+    callback=_prices,
+    help="Set a tool's price; NAME may hold *. Repeatable.",
+)
 @click.option("--only", multiple=True, metavar="PATHS", help="Such as '/v1/audio/*'. Repeatable.")
 @click.option("--base-path", metavar="PATH", help="Begins every path. Default: from `servers`.")
 def import_(
     openapi: str | None,
     mcp: str | None,
     into: Path | None,
+    prices: dict[str, int],
     only: tuple[str, ...],
     base_path: str | None,
 ) -> None:
@@ -66,10 +82,10 @@ def import_(
     try:
         existing = read_manifest_file(into)[0] if into and os.path.exists(into) else {}
         draft = import_mcp(mcp) if mcp else import_openapi(openapi or "", only, base_path)
-        merged = merge(existing, draft)
+        merged = merge(existing, draft, prices)
         if not into:
             click.echo(as_text(merged.document).encode(), nl=False)
-        elif merged.changes:
+        elif merged.document != existing:
             save(into, merged.document)
     except ManifestError as error:
         raise click.ClickException(printable(str(error))) from None

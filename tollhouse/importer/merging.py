@@ -1,8 +1,9 @@
 """Brings a draft into the author's manifest: the service gives shapes, and the author rules."""
 
 import copy
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 from tollhouse.importer.draft import RULES, Draft, Json, unused
 from tollhouse.importer.schemas import properties_of
@@ -24,7 +25,7 @@ class Merged:
     notes: list[str]
 
 
-def merge(existing: Json, draft: Draft) -> Merged:
+def merge(existing: Json, draft: Draft, prices: Mapping[str, int]) -> Merged:
     """Raises ManifestError if the result would not load."""
     if not draft.tools:
         raise ManifestError("found nothing to sell: no tool, or no operation on a chosen path")
@@ -56,6 +57,7 @@ def merge(existing: Json, draft: Draft) -> Merged:
         if _route(tool.get("endpoint")) not in priced:
             tool[RULES] = {"price": {"credits": 0}} | tool[RULES]
         tools.append(tool)
+    _set_prices(tools, prices)
 
     try:
         manifest = manifest_for_label(document)
@@ -63,8 +65,8 @@ def merge(existing: Json, draft: Draft) -> Merged:
         raise ManifestError(f"the manifest would not load: {error}") from None
     for old, new in zip(before.tools, manifest.tools, strict=False):
         if old.price != new.price:
-            prices = f"from {old.price or 'free'} to {new.price or 'free'}"
-            changes.append(f"Repriced {quoted(new.name)} {prices}")
+            change = f"from {old.price or 'free'} to {new.price or 'free'}"
+            changes.append(f"Repriced {quoted(new.name)} {change}")
     changes += map(_added, manifest.tools[known:])
     return Merged(document, manifest, changes, notes + list(_still_open(manifest, draft)))
 
@@ -75,6 +77,17 @@ def _merge_app_rules(document: Json, draft: Draft) -> Iterator[str]:
         if rules.get(key) != value and (key == "mcp" or not rules.get(key)):
             rules[key] = value
             yield f"Set {key} to {quoted(value)}"
+
+
+def _set_prices(tools: list[Json], prices: Mapping[str, int]) -> None:
+    for pattern, credits in prices.items():
+        named = [t for t in tools if t["name"] == pattern or fnmatchcase(t["name"], pattern)]
+        if not named:
+            names = ", ".join(tool["name"] for tool in tools[:20])
+            raise ManifestError(f"no tool's name fits {quoted(pattern)}; the tools are {names}")
+        for tool in named:
+            rules = tool[RULES] = tool.get(RULES) or {}
+            rules["price"] = (rules.get("price") or {}) | {"credits": credits}
 
 
 def _route(endpoint: str | None) -> Hashable:
