@@ -19,6 +19,7 @@ from tollhouse.manifest.patterns import PLACEHOLDER, REST, Pattern, Patterns, en
 from tollhouse.manifest.routes import RESERVED, BadPath, key_readings, route_key
 from tollhouse.manifest.when import Unclear, with_strings
 from tollhouse.wire.forms import Upload, form_body, url_encoded
+from tollhouse.wire.strict_json import MAX_VALUES
 
 MAX_TARGET = 16 * 1024  # half of a request head
 MAX_FIELDS = 1000  # in a form, where common frameworks take no more
@@ -96,6 +97,7 @@ class Invoker:
             target = self._filled(tool, members)
         elif stray := next(iter(placed["path"]), None):
             raise BadArguments(f"the argument {quoted(stray)} is already in the path")
+        _check_length(sum(len(n) + len(v) for n, v in placed["query"].items()) // _LONGEST_ESCAPE)
         if query := url_encoded(_pairs(placed["query"], MAX_TARGET // 2)):
             target += ("&" if "?" in target else "?") + query
         _check_length(len(target))
@@ -217,8 +219,10 @@ def _pairs(members: Members, most: int) -> list[tuple[str, str]]:
     """For a query or a form: one for each item of a list, and none for null."""
     pairs: list[tuple[str, str]] = []
     for name, value in members.items():
-        items = _ITEMS.decode(value) if bytes(value).startswith(b"[") else [value]
-        if len(pairs) + len(items) > most:
+        is_list = (written := bytes(value)).startswith(b"[")
+        is_huge = is_list and written.count(b",") > MAX_VALUES  # too costly even to count
+        items = _ITEMS.decode(value) if is_list and not is_huge else [value]
+        if is_huge or len(pairs) + len(items) > most:
             raise BadArguments(f"the arguments make more than {most} parameters")
         texts = [_text(item) for item in map(bytes, items) if item != b"null"]
         if texts and name.strip().lower() in overrides.PARAMETERS:

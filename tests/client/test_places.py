@@ -78,7 +78,12 @@ async def test_the_explorer(manager, settings, call):
 
 
 def test_arguments_that_fit_no_place(manager, client):
-    for name, arguments in [*REFUSED, ("upload", {"audio": "data:a\r\nb;base64,AA=="})]:
+    for name, arguments in [
+        *REFUSED,
+        ("upload", {"audio": "data:a\r\nb;base64,AA=="}),
+        ("create", {"dry": "x" * 200_000}),
+        *(("sign_in", {"scope": [0] * count}) for count in (1001, 200_000)),
+    ]:
         with pytest.raises(BadRequest):
             client.call(name, arguments)
         assert refusal(result_of(manager, name, arguments)) == "bad_arguments"
