@@ -51,7 +51,7 @@ def advice(manifest: Manifest) -> Iterator[str]:
         if not (tool.endpoint or manifest.mcp):
             yield f'{name} cannot be called: its `endpoint` is not a path such as "/browse"'
         elif tool.shares_price:
-            yield f"{name} is not free: a price covers its route for every method and tool"
+            yield f"{name} shares the price of its route; or give each tool a `method` and a price"
         elif tool.role == "config" and not (tool.access or _configures(manifest, tool.endpoint)):
             yield f'{name} is open to anyone: it is not the configure route; add "auth": "owner"'
     if not manifest.deny_undeclared and any(tool.price or tool.access for tool in manifest.tools):
