@@ -196,6 +196,15 @@ ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         (YAML.replace("{enum:", "{$ref: '#/a', enum:"), "leads nowhere"),
         (YAML.replace("{enum:", "{$ref: '#/a', enum:") + "a: {$ref: '#/a'}", "only to references"),
         (YAML.replace("12:30", "x" * 800_000), "--only"),
+        (
+            YAML.replace("in: query", "in: Query"),
+            'must be one of path, query, header, cookie, not "Q',
+        ),
+        (YAML.replace("name: on", "name:"), "must be a name"),
+        (
+            YAML.replace("/lamps", "/lamps/{id}.json"),
+            "nothing to sell: GET /lamps/{id}.json is left",
+        ),
         ("a: &a [*a]", "the alias"),
         (ALIASES, "aliases stand for more"),
         ("[" * 200, "nested more than"),

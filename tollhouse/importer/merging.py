@@ -28,7 +28,8 @@ class Merged:
 def merge(existing: Json, draft: Draft, prices: Mapping[str, int]) -> Merged:
     """Raises ManifestError if the result would not load."""
     if not draft.tools:
-        raise ManifestError("found nothing to sell: no tool, or no operation on a chosen path")
+        why = next(iter(draft.notes), "no tool is listed, or no operation on a chosen path")
+        raise ManifestError(f"found nothing to sell: {why}")
     before = read_document(existing)
     document = copy.deepcopy(existing)
     changes = list(_merge_app_rules(document, draft))

@@ -16,6 +16,7 @@ from tollhouse.manifest.errors import ManifestError, quoted
 from tollhouse.manifest.fields import MAX_BYTES, Fields
 
 _METHODS = ("get", "post", "put", "patch", "delete")  # the others give a caller no result
+_PLACES = ("path", "query", "header", "cookie")
 _PARAMETER = re.compile(r"\{([^{}/]+)\}")
 _ORIGIN = re.compile(r"^([^/]*//[^/]*|\.?(?=/)|\.$)")
 _TAKES_THE_REST = re.compile(r"(\+|\.\.\.|:path)$")  # as AWS, Go and Starlette write it
@@ -89,7 +90,7 @@ def _operations(top: Fields, schemas: Schemas) -> Iterator[tuple[str, str, Field
             continue
         item = Fields(schemas.resolved(value) or {}, f"{quoted(path)}: ")
         for method in item.members:
-            if method in _METHODS:
+            if method.lower() in _METHODS:
                 operation = Fields(item.child(method).members)
                 yield "/" + path.removeprefix("/"), method.upper(), item, operation
 
@@ -116,11 +117,20 @@ def _name(operation: Fields, method: str, path: str) -> str:
     return next(names) or f"{method.lower()}_{next(names)}".rstrip("_")
 
 
+def _parameter(value: object) -> Fields:
+    parameter = Fields(value, path="parameters[]")
+    if parameter.text("in") not in _PLACES:
+        parameter.refuse("in", f"one of {', '.join(_PLACES)}")
+    if not parameter.text("name"):
+        parameter.refuse("name", "a name")
+    return parameter
+
+
 def _tool(
     method: str, path: str, item: Fields, operation: Fields, schemas: Schemas, arguments: Arguments
 ) -> Json:
     listed = (item.get("parameters", list) or []) + (operation.get("parameters", list) or [])
-    each = (Fields(schemas.resolved(parameter), path="parameters[]") for parameter in listed)
+    each = (_parameter(schemas.resolved(parameter)) for parameter in listed)
     parameters = {(parameter.text("in"), parameter.text("name")): parameter for parameter in each}
 
     def placeholder(found: re.Match[str]) -> str:
