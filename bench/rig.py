@@ -177,11 +177,12 @@ class Rig(contextlib.ExitStack):
         cores: Sequence[int] = (FRONT_CORE,),
         app_port: int | None = None,
         start: bool = True,
+        mcp: str | None = None,
         **options: Any,
     ) -> Manager:
         """Tollhouse with its shipped defaults, logs and metrics included, but one worker."""
         load = {"upstream": f"http://127.0.0.1:{app_port or self.app_port}"}
-        manifest = {"tools": list(tools)}
+        manifest = {"tools": list(tools)} | ({"x-privasys": {"mcp": mcp}} if mcp else {})
         manager = Manager(self.subfolder(), manifest, load, prefix=pinned(*cores), **options)
         self.callback(manager.close)
         return manager.start() if start else manager

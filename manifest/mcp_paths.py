@@ -3,6 +3,7 @@
 from urllib.parse import quote, unquote
 
 from tollhouse.manifest.routes import RESERVED, key_readings, key_segments, route_key
+from tollhouse.wire import mcp
 
 TOOLS_PATH = RESERVED + "tools/"
 
@@ -14,6 +15,11 @@ def tool_path(name: str) -> str:
 def tool_named_by(path: str) -> str | None:
     """Of a path as sent: tools' names keep their case, which a route key loses."""
     return unquote(path.removeprefix(TOOLS_PATH)) if path.startswith(TOOLS_PATH) else None
+
+
+def is_endpoint(server_path: str | None, key: str) -> bool:
+    """Whether the manager's own MCP endpoint answers there."""
+    return key == mcp.PATH or (server_path is not None and key == route_key(server_path))
 
 
 def may_reach(server_path: str, key: str) -> bool:

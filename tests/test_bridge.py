@@ -12,13 +12,14 @@ from mcp import Client, StdioServerParameters
 from tests.support import metered
 from tests.support.manager import eventually, tool
 from tests.support.mcp import ERAS, message, refusal, tool_call
+from tollhouse.bridge import MAX_LINE_BYTES
 
 TOOLS = [tool("browse", 5000), tool("dear", 9000), tool("free"), tool("pair", 1, "/{a}/{b}")]
 
 
 @pytest.fixture(scope="module")
 def manager_options():
-    return {"manifest": {"tools": TOOLS}}
+    return {"manifest": {"tools": TOOLS}, "limits": {"mcp_progress_seconds": 0.1}}
 
 
 def arguments(manager, *options, trust=("--allow-simulated",)):
@@ -106,6 +107,30 @@ def test_with_no_budget_it_pays_nothing_and_bad_lines_do_not_stop_it(manager):
         assert json.loads(host.process.stdout.read())["result"]["isError"] is False
         assert host.process.wait(30) == 0
     assert manager.fees() == []
+
+
+def test_a_request_that_cannot_be_read_is_answered_under_its_id(manager):
+    nested = {"id": "inner", "deep": json.loads("[" * 100 + "]" * 100)}
+    with Host(manager) as host:
+        for arguments in ({"text": "cut \ud83d"}, nested, {"text": "x" * MAX_LINE_BYTES}):
+            first = tool_call("free", arguments, id='a"b')
+            last = {key: first[key] for key in ("method", "params", "jsonrpc")} | {"id": 7}
+            for call in (first, last):
+                answer = host.ask(call)
+                assert answer["id"] == call["id"] and answer["error"]
+        assert not host.ask(tool_call("free"))["result"]["isError"]
+
+
+def test_a_slow_call_reports_progress(manager):
+    go_on = threading.Event()
+    manager.app.script = lambda seen: (go_on.wait(30), seen.answer())
+    with Host(manager, "--budget", "6000") as host:
+        reports = [host.ask(tool_call(meta={"progressToken": "mine"}))["params"]]
+        reports.append(json.loads(host.process.stdout.readline())["params"])
+        go_on.set()
+        last = next(each for each in map(json.loads, host.process.stdout) if "id" in each)
+    assert reports[0]["progressToken"] == "mine" and reports[0]["progress"] < reports[1]["progress"]
+    assert last["result"]["_meta"]["tollhouse/budget-left"] == "1000 credits"
 
 
 def test_a_call_that_the_host_gives_up_on_is_cancelled(manager):

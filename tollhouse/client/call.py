@@ -23,6 +23,7 @@ from tollhouse.client.receipt_checker import ReceiptChecker
 from tollhouse.client.responses import Outcome, PaymentRefused, Response
 from tollhouse.client.streams import AsyncStream
 from tollhouse.client.transport import AnswerHead, Lease, Request, ReuseFailed, Transport
+from tollhouse.manifest.mcp_paths import is_endpoint
 from tollhouse.manifest.routes import BadPath, route_key
 from tollhouse.manifest.when import Unclear
 from tollhouse.wire.price import price_text
@@ -71,6 +72,8 @@ class Call:
         self._own_key: SeriesKey | None = None  # never the user's, whatever form that has
         self._sent = False
         self.approved: Offer | None = None  # the latest, however the call then ended
+        # For another program's request: an MCP message can approve its own price, past any budget.
+        self.refuses_mcp = False
 
     @property
     def sent_key(self) -> str | None:
@@ -146,7 +149,10 @@ class Call:
         message = self._message
         try:
             manifest, path = served.manifest, message.path
-            route = manifest.mcp_route_at(path) or manifest.route(route_key(path))
+            key = route_key(path)
+            if self.refuses_mcp and is_endpoint(manifest.mcp, key):
+                raise BadRequest("the MCP endpoint is not served here; use `tollhouse mcp`")
+            route = manifest.mcp_route_at(path) or manifest.route(key)
             if route.needs_choice(message.method):
                 if not isinstance(message.body, bytes):
                     raise BadRequest("this route's price depends on the body, so give it whole")

@@ -17,6 +17,7 @@ from tollhouse.attestation.sealed.channel import (
     SealError,
     split_head,
 )
+from tollhouse.manifest.mcp_paths import is_endpoint
 from tollhouse.manifest.routes import BadPath, route_key
 from tollhouse.proxy.backends.wasm.backend import WasmTarget
 from tollhouse.proxy.call.calls import bad_path
@@ -25,7 +26,6 @@ from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.exchange import Request
 from tollhouse.proxy.protocols.mcp.wasm_routes import is_tools_route
 from tollhouse.wire.headers import JSON, is_well_formed
-from tollhouse.wire.mcp import PATH as MCP
 
 _HEAD = msgspec.json.Decoder(RequestHead)
 _ID = re.compile(r"[A-Za-z0-9_-]{21}[AQgw]")  # each id has this one spelling
@@ -98,9 +98,8 @@ def may_be_charged(app: App, method: str, target: str) -> bool:
     """MCP's routes count, since they lead to any tool."""
     try:
         key = route_key(path := target.partition("?")[0])
-        if key == MCP or (isinstance(app.target, WasmTarget) and is_tools_route(key)):
-            return True
-        if (server := app.manifest.mcp) and key == route_key(server):
+        is_wasm_tool = isinstance(app.target, WasmTarget) and is_tools_route(key)
+        if is_wasm_tool or is_endpoint(app.manifest.mcp, key):
             return True
         route = app.manifest.mcp_route_at(path) or app.manifest.route(key)
         return route.price_for(method) is not None

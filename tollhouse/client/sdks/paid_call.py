@@ -65,6 +65,7 @@ class PaidCall:
             if consent.ask and self._offer:  # a person is asked once
                 options["consent"] = dataclasses.replace(consent, ask=self._offer.same_terms)
         self._running = client.new_call(request.method, request.target, options)
+        self._running.refuses_mcp = True
         answer: AsyncStream | Response
         try:
             answer = await self._running.run()

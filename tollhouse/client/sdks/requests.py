@@ -7,8 +7,6 @@ from collections.abc import AsyncIterable, AsyncIterator
 
 from tollhouse.client.errors import BadRequest
 from tollhouse.client.options import RequestOptions
-from tollhouse.manifest.routes import BadPath, route_key
-from tollhouse.wire import mcp
 from tollhouse.wire.headers import BadHeader, Headers, content_length, sort_request_headers
 from tollhouse.wire.sizes import MIB
 
@@ -58,10 +56,7 @@ class SdkRequest:
         """Raises BadRequest."""
         try:
             fields, lines = sort_request_headers(headers)
-            if route_key(target.partition("?")[0]) == mcp.PATH:
-                # A message could approve its own price there, behind the budget's back.
-                raise BadRequest("the MCP endpoint is not served here; use `tollhouse mcp`")
-        except (BadHeader, BadPath) as error:
+        except BadHeader as error:
             raise BadRequest(str(error)) from None
         self.method = method
         self.target = target

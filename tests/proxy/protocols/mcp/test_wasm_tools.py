@@ -25,11 +25,12 @@ def manager_options(tmp_path_factory):
 async def test_the_sdk_lists_and_pays(manager):
     async with sdk(manager) as client:
         tools = {each.name: each for each in (await client.list_tools()).tools}
-        nested = tools["example_shop_more_1.0.0_echo"]
+        nested = tools["example_shop_more_1_0_0_echo"]
         assert (nested.title, nested.input_schema["required"]) == (NESTED, ["text"])
         result = await client.call_tool(nested.name, {"text": "é"}, meta=APPROVED)
     assert result.structured_content["returns"] == [{"type": "string", "value": "é"}]
-    assert [fee["function"] for fee in manager.fees()] == [NESTED]
+    assert not result_of(manager, "example_shop_more_1.0.0_echo", {"text": "old"})["isError"]
+    assert [fee["function"] for fee in manager.fees()] == [NESTED] * 2
 
 
 @pytest.mark.parametrize("status", [404, 500, "not a number"])
