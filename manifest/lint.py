@@ -7,6 +7,7 @@ from typing import Any
 from tollhouse.manifest.errors import member_path, quoted
 from tollhouse.manifest.mcp_paths import may_reach
 from tollhouse.manifest.model import Manifest
+from tollhouse.manifest.patterns import REST, Pattern, endpoint_pattern
 from tollhouse.manifest.routes import route_key
 
 _ABSENT = object()
@@ -17,6 +18,7 @@ def problems(manifest: Manifest) -> list[str]:
     names = Counter(tool.name for tool in manifest.tools)
     return [
         *manifest.ignored,
+        *_shadowed(manifest),
         *(
             f"tool {quoted(tool.name)}: a price on an MCP server's path is charged for every "
             f'message, not for each tool; add "x-privasys": {{"mcp": {quoted(tool.endpoint)}}} at '
@@ -43,6 +45,21 @@ def problems(manifest: Manifest) -> list[str]:
             and any(meter.pointers for meter in price.meters)
         ),
     ]
+
+
+def _shadowed(manifest: Manifest) -> Iterator[str]:
+    """The closer match wins whatever its method, though the app would run the other tool."""
+    routed = [(endpoint_pattern(tool.endpoint), tool) for tool in manifest.tools if tool.endpoint]
+    methods: dict[Pattern, set[str]] = {}
+    for pattern, tool in routed:
+        methods.setdefault(pattern, set()).add(tool.method or "POST")
+    for pattern, tool in routed:
+        closer = methods.get((*pattern[:-1], None)) if REST in pattern else None
+        if closer and (tool.price or tool.access) and (tool.method or "POST") not in closer:
+            yield (
+                f"tool {quoted(tool.name)}: a path with one last segment gets the rules of the "
+                "tool that has {name} there; write {name...} in both"
+            )
 
 
 def advice(manifest: Manifest) -> Iterator[str]:

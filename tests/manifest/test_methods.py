@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from tests.support.manifests import manifest_of, tool
 from tollhouse.manifest.errors import ManifestError
+from tollhouse.manifest.lint import problems
 from tollhouse.manifest.overrides import has_override
 from tollhouse.manifest.routes import route_key
 from tollhouse.manifest.served import read_served, serve_manifest
@@ -143,6 +144,12 @@ FILES = manifest_of(
 )
 def test_the_rest_of_a_path(path, credits):
     assert charge(FILES, "GET", path) == charge(served(FILES).manifest, "GET", path) == credits
+
+
+def test_lint_fails_if_another_methods_parameter_would_take_the_calls():
+    read = by("GET", 5, "/files/{path...}")
+    assert "in both" in problems(manifest_of(read, by("DELETE", 0, "/files/{path}")))[0]
+    assert problems(manifest_of(read, by("DELETE", 0, "/files/{path...}"))) == []
 
 
 def test_the_rest_comes_last_and_no_surface_may_open_it():
