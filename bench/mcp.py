@@ -30,7 +30,7 @@ def _nginx_as_mcp_server(rig: Rig, streams: bool) -> int:
         "protocolVersion": "2025-11-25",  # so that it also answers initialize and server/discover
         "supportedVersions": ["2026-07-28"],
     }
-    answer = json.dumps({"jsonrpc": "2.0", "id": "$arg_id", "result": result}).replace("\\", "\\\\")
+    answer = json.dumps({"jsonrpc": "2.0", "id": "$http_id", "result": result}).replace("\\", "\\\\")
     kind = "application/json"
     if streams:
         kind, answer = "text/event-stream", f"event: message\\r\\ndata: {answer}\\r\\n\\r\\n"
@@ -40,7 +40,7 @@ def _nginx_as_mcp_server(rig: Rig, streams: bool) -> int:
         server {{
             listen 127.0.0.1:{port} backlog=4096;
             location = /mcp {{
-                proxy_pass http://self/answer?id=$id; proxy_http_version 1.1;
+                proxy_pass http://self/answer; proxy_http_version 1.1; proxy_set_header Id $id;
                 proxy_pass_request_body off; proxy_set_header Content-Length "";
                 proxy_set_header Connection ""; add_header Mcp-Session-Id $request_id;
             }}

@@ -146,6 +146,10 @@ class Bridge:
                     result = await _relay_progress(answer, notify)
                 else:
                     result = _result_in(await answer.read(_MAX_ANSWER_BYTES))
+        except RecursionError:
+            if hold:
+                hold.unknown()
+            raise OutcomeUnknown("the answer is nested too deeply to be read", None) from None
         except BaseException as error:
             unsent = isinstance(error, TollhouseError) and not isinstance(error, OutcomeUnknown)
             if hold:
