@@ -31,6 +31,6 @@ def test_a_tool_is_paid_for_once_within_the_budget(manager, connect, request):
 
 
 def test_nothing_outside_the_seal_reaches_a_route_that_leads_to_a_price():
-    app = App(*[None] * 6, read_document(MANIFEST), *[None] * 4)
+    app = App(*[None] * 6, read_document(MANIFEST), *[None] * 5)
     paths = ["/mcp", "/MCP/?a", "/__privasys/tools/search", "/__privasys/tools/status"]
     assert [may_be_charged(app, "POST", path) for path in paths] == [True, True, True, False]
