@@ -30,7 +30,8 @@ def _nginx_as_mcp_server(rig: Rig, streams: bool) -> int:
         "protocolVersion": "2025-11-25",  # so that it also answers initialize and server/discover
         "supportedVersions": ["2026-07-28"],
     }
-    answer = json.dumps({"jsonrpc": "2.0", "id": "$http_id", "result": result}).replace("\\", "\\\\")
+    answer = json.dumps({"jsonrpc": "2.0", "id": "$http_id", "result": result})
+    answer = answer.replace("\\", "\\\\")  # for nginx's own escapes
     kind = "application/json"
     if streams:
         kind, answer = "text/event-stream", f"event: message\\r\\ndata: {answer}\\r\\n\\r\\n"
