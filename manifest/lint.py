@@ -7,6 +7,7 @@ from typing import Any
 from tollhouse.manifest.errors import member_path, quoted
 from tollhouse.manifest.mcp_paths import may_reach
 from tollhouse.manifest.model import Manifest
+from tollhouse.manifest.patterns import REST, Pattern, endpoint_pattern
 from tollhouse.manifest.routes import route_key
 
 _ABSENT = object()
@@ -17,6 +18,7 @@ def problems(manifest: Manifest) -> list[str]:
     names = Counter(tool.name for tool in manifest.tools)
     return [
         *manifest.ignored,
+        *_shadowed(manifest),
         *(
             f"tool {quoted(tool.name)}: a price on an MCP server's path is charged for every "
             f'message, not for each tool; add "x-privasys": {{"mcp": {quoted(tool.endpoint)}}} at '
@@ -45,13 +47,28 @@ def problems(manifest: Manifest) -> list[str]:
     ]
 
 
+def _shadowed(manifest: Manifest) -> Iterator[str]:
+    """The closer match wins whatever its method, though the app would run the other tool."""
+    routed = [(endpoint_pattern(tool.endpoint), tool) for tool in manifest.tools if tool.endpoint]
+    methods: dict[Pattern, set[str]] = {}
+    for pattern, tool in routed:
+        methods.setdefault(pattern, set()).add(tool.method or "POST")
+    for pattern, tool in routed:
+        closer = methods.get((*pattern[:-1], None)) if REST in pattern else None
+        if closer and (tool.price or tool.access) and (tool.method or "POST") not in closer:
+            yield (
+                f"tool {quoted(tool.name)}: a path with one last segment gets the rules of the "
+                "tool that has {name} there; write {name...} in both"
+            )
+
+
 def advice(manifest: Manifest) -> Iterator[str]:
     for tool in manifest.tools:
         name = f"tool {quoted(tool.name)}"
         if not (tool.endpoint or manifest.mcp):
             yield f'{name} cannot be called: its `endpoint` is not a path such as "/browse"'
         elif tool.shares_price:
-            yield f"{name} is not free: a price covers its route for every method and tool"
+            yield f"{name} shares the price of its route; or give each tool a `method` and a price"
         elif tool.role == "config" and not (tool.access or _configures(manifest, tool.endpoint)):
             yield f'{name} is open to anyone: it is not the configure route; add "auth": "owner"'
     if not manifest.deny_undeclared and any(tool.price or tool.access for tool in manifest.tools):
