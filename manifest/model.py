@@ -11,7 +11,7 @@ from tollhouse.manifest.patterns import Pattern, Patterns, endpoint_pattern
 from tollhouse.manifest.price import Price
 from tollhouse.manifest.routes import RESERVED, AmbiguousKey, BadPath, key_readings, key_segments
 from tollhouse.manifest.surfaces import Surfaces
-from tollhouse.manifest.when import Unclear, check_envelope, strings_at
+from tollhouse.manifest.when import Unclear, check_envelope, values_at
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +44,7 @@ class Tool:
     access: Access | None = None  # None: public
     title: str = ""
     # The strings in a request's body, by pointer, that tell it from the others on its route.
-    when: Mapping[str, str] = field(default_factory=dict, hash=False)
+    when: Mapping[str, str | None] = field(default_factory=dict, hash=False)
     # The price is another tool's, on the same route. Fees name the tool that declared it.
     shares_price: bool = field(default=False, compare=False)
     places: Mapping[str, str] = field(default_factory=dict, hash=False)  # its `in`
@@ -121,13 +121,15 @@ class Route:
         pointers = self.choices[0].when
         try:
             check_envelope(pointers, content_type, target)
-            found = strings_at(pointers, body)
+            found = values_at(pointers, body)
             for tool in self.choices:
                 if tuple(tool.when.values()) == found:
                     return Route(True, tool if tool.price else None, self.guarded)
             raise Unclear("it names none of them")
         except Unclear as error:
-            values = ", ".join(" and ".join(map(quoted, t.when.values())) for t in self.choices)
+            listed = self.choices[:_MOST_LISTED]
+            values = ", ".join(" and ".join(map(quoted, tool.when.values())) for tool in listed)
+            values += ", …" if len(listed) < len(self.choices) else ""
             wanted = f"{' and '.join(pointers)} in the request's body must be one of {values}"
             raise Unclear(f"{wanted}, but {error}") from None
 
@@ -195,10 +197,17 @@ class Manifest:
     def _search(self, segments: tuple[str, ...]) -> Route:
         routes = self._patterns.reached_by(segments)
         if len(routes) > 1:
-            return _strictest(routes, True)
+            route = _strictest(routes, True)
+            due = route.priced and route.priced.price
+            for price in (each.priced.price for each in routes if each.priced):
+                # A metered price can come to less than a flat one below its maximum.
+                if due and price and due.depends_on_answer and not due.covers(price):
+                    raise BadPath("the path can be read as two routes with different prices")
+            return route
         return routes[0] if routes else _OPEN if self.surfaces.declares(segments) else _UNDECLARED
 
 
+_MOST_LISTED = 20  # of a route's choices, in a refusal
 _OPEN = Route(True)
 _UNDECLARED = Route(False)
 

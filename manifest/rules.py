@@ -8,7 +8,7 @@ from tollhouse.manifest.errors import ManifestError, member_path, quoted
 from tollhouse.manifest.fields import Fields
 from tollhouse.manifest.model import Access
 from tollhouse.manifest.money import MAX_CREDITS
-from tollhouse.manifest.pointers import POINTER, is_pointer
+from tollhouse.manifest.pointers import POINTER, is_pointer, steps
 from tollhouse.manifest.price import OWN_UNITS, Meter, Price
 from tollhouse.wire.price import UNIT
 
@@ -96,12 +96,14 @@ def _meter(fields: Fields, may_be_reported: bool) -> Meter:
     return Meter(unit, *rate, tuple(pointers))
 
 
-def read_when(rules: Fields) -> Mapping[str, str]:
+def read_when(rules: Fields) -> Mapping[str, str | None]:
     when = rules.child("when").members
-    sound = all(is_pointer(pointer) and isinstance(value, str) for pointer, value in when.items())
+    sound = all(is_pointer(key) and isinstance(value, str | None) for key, value in when.items())
     if len(when) > MAX_POINTERS or not sound:
-        wanted = f'up to {MAX_POINTERS} JSON Pointers with strings, such as {{"/model": "small"}}'
+        wanted = f'up to {MAX_POINTERS} JSON Pointers with strings or null, as in {{"/model": "a"}}'
         rules.refuse("when", wanted)
+    if any(step.isdecimal() for pointer in when for step in steps(pointer)):
+        raise ManifestError(rules.about("when", "cannot point into an array"))
     return dict(sorted(when.items()))
 
 

@@ -1,4 +1,4 @@
-"""Tools that share a route are told apart by strings in the request's JSON body.
+"""Tools that share a route are told apart by strings in the request's JSON body, or their absence.
 
 The price must be for what the app will read. So whatever it might read otherwise is refused.
 """
@@ -27,27 +27,30 @@ def check_envelope(pointers: Iterable[str], content_type: str, target: str) -> N
     keys = {_folded(steps(pointer)[0]) for pointer in pointers}
     # Some frameworks merge the query into the body.
     for name, _ in parse_qsl(target.partition("?")[2].replace(";", "&"), keep_blank_values=True):
-        if _folded(name.strip().partition("[")[0]) in keys:
+        if _folded(name.strip(" []").partition("[")[0].rstrip("]")) in keys:
             raise Unclear(f"its query names {quoted(name)} too")
 
 
-def strings_at(pointers: Iterable[str], body: bytes) -> tuple[str | None, ...]:
+def values_at(pointers: Iterable[str], body: bytes) -> tuple[object, ...]:
     try:
         document = read_json(body)
     except (ValueError, RecursionError) as error:
         raise Unclear(f"its body is not plain JSON: {error}") from None
-    return tuple(_string_at(document, pointer) for pointer in pointers)
+    return tuple(_value_at(document, pointer) for pointer in pointers)
 
 
-def _string_at(value: object, pointer: str) -> str | None:
+def _value_at(value: object, pointer: str) -> object:
+    """None only if nothing is there."""
     for step in steps(pointer):
+        if value is None:
+            break
         if not isinstance(value, dict):
-            return None
+            return False
         folded = _folded(step)
         if others := [key for key in value if _folded(key) == folded and key != step]:
             raise Unclear(f"its key {quoted(others[0])} could be read as {quoted(step)}")
         value = value.get(step)
-    return value if isinstance(value, str) else None
+    return value
 
 
 def _folded(key: str) -> str:
@@ -55,9 +58,11 @@ def _folded(key: str) -> str:
     return key.partition("\0")[0].upper().casefold()
 
 
-def with_strings(when: Mapping[str, str], arguments: bytes) -> bytes:
+def with_strings(when: Mapping[str, str | None], arguments: bytes) -> bytes:
     """Adds those that are missing. Raises Unclear if the arguments are for another tool."""
     for pointer, value in when.items():
+        if value is None:
+            continue
         try:
             arguments = _with_string(arguments, steps(pointer), value)
         except ValueError:

@@ -139,6 +139,8 @@ def test_what_would_be_undercounted_is_not_served(manager, sdk):
     assert [model.id for model in sdk.models.list()] == ["smol"]
     with pytest.raises(openai.BadRequestError, match="n_cmpl"):
         sdk.chat.completions.create(**ASK, n=2)
+    with pytest.raises(openai.BadRequestError, match="/grammar"):
+        sdk.chat.completions.create(**ASK, extra_body={"grammar": 'root ::= "a"'})
     for path in ("/chat/completions", "/completion", "/v1/completions", "/v1/messages", "/slots"):
         with pytest.raises(openai.NotFoundError) as denied:
             sdk.post(manager.url + path, cast_to=object, body=ASK)

@@ -19,7 +19,7 @@ from tollhouse.proxy.core.exchange import Backend, Reply, Request
 from tollhouse.proxy.core.hub import Services
 from tollhouse.proxy.core.memory_budget import read_counted
 from tollhouse.proxy.core.messages import BlockedPayers
-from tollhouse.proxy.core.shares.heavy_work import HeavyWork, json_weight
+from tollhouse.proxy.core.shares.heavy_work import STEP_WEIGHT, HeavyWork, json_weight
 from tollhouse.proxy.fees.recorder import FeeRecorder
 from tollhouse.proxy.rules import gate
 from tollhouse.wire.headers import scrub_answer
@@ -107,7 +107,8 @@ class Calls:
         needed = route.needs_body(request.method)
         body = await read_counted(request, self._when_bytes) if needed else b""
         choose = partial(gate.choose, route, request, body)
-        return await self.heavy.run(request.owner, json_weight(body), choose)
+        weight = json_weight(body) + STEP_WEIGHT * (len(request.target) + len(route.choices))
+        return await self.heavy.run(request.owner, weight, choose)
 
     async def _admit(
         self, app: App, listed: Price, due: Price | None, request: Request, caller: Caller

@@ -13,10 +13,11 @@ from tollhouse.proxy.core.caller import Caller, Claims
 from tollhouse.proxy.core.errors import Refusal, retry_after
 from tollhouse.proxy.core.exchange import Request
 from tollhouse.proxy.core.messages import BlockedPayers, Terms
-from tollhouse.wire.headers import is_encoded
+from tollhouse.wire.headers import JSON, is_encoded, render
 from tollhouse.wire.price import price_text
 
 PAYER_REFUSED = "payer_refused"
+_CONTENT_TYPES = (b"content-type", b"content_type")
 _ECHOED_CHARACTERS = 64
 
 
@@ -100,11 +101,17 @@ def choose(route: Route, request: Request, body: bytes) -> Route:
     """The route of the one tool that the request is for."""
     if body:
         _refuse_encoded(request)
-    media_type = request.fields.get(b"content-type", b"").decode("latin-1")
+    fields = request.fields
+    media_type = b",".join(fields[name] for name in _CONTENT_TYPES if name in fields)
     try:
-        return route.chosen(request.method, request.target, request.fields, media_type, body)
+        chosen = route.chosen(
+            request.method, request.target, fields, media_type.decode("latin-1"), body
+        )
     except Unclear as error:
         raise Refusal(400, "unknown_choice", str(error)) from None
+    if body and not media_type and route.methods.get(request.method, route).choices:
+        request.passed += render([JSON])  # or some frameworks would read it as a form
+    return chosen
 
 
 def refuse_uncountable(price: Price, request: Request) -> None:

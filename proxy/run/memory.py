@@ -1,7 +1,8 @@
-"""Tunes the allocator and the garbage collector for a process that serves traffic."""
+"""Tunes the allocator, the garbage collector and the GIL for a process that serves traffic."""
 
 import ctypes
 import gc
+import sys
 
 from tollhouse.wire.sizes import MIB
 
@@ -17,3 +18,5 @@ def tune_memory() -> None:
     # What exists by now lives for good, and a call leaves almost no cycles.
     gc.freeze()
     gc.set_threshold(10_000)
+    # On a busy core the fee store's thread waits this long for the GIL after each SQL statement.
+    sys.setswitchinterval(0.001)

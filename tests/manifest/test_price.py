@@ -100,6 +100,7 @@ def test_lint_wants_a_word_on_those_who_hang_up():
         (SMALL | {"name": "twin"}, 'is the same as that of "small"'),
         (LARGE | {"method": "GET"}, "needs a body"),
         (tool("n", 5, "/v1/chat", when={"/model": 1}), "JSON Pointers with strings"),
+        (tool("n", 5, "/v1/chat", when={"/a/0/b": "c"}), "cannot point into an array"),
     ],
 )
 def test_tools_on_one_route_must_be_told_apart(other, complaint):
@@ -114,6 +115,14 @@ def test_every_spelling_of_the_route_needs_the_choice():
     overlapping = [tool("s", 1, "/v1/{b}", when={"/m": "s"}), tool("any", 5, "/{a}/chat")]
     with pytest.raises(BadPath):
         read_document({"tools": overlapping}).route(route_key("/v1/chat"))
+
+
+def test_a_metered_neighbour_cannot_undercut_a_flat_price():
+    tools = [tool("report", 5000, "/v1/report"), tool("model", endpoint="/v1/{m}", price=RULE)]
+    manifest = read_document({"tools": tools})
+    assert manifest.route("/v1/report").priced.name == "report"
+    with pytest.raises(BadPath):
+        manifest.route("/v1/report.json")
 
 
 def test_calling_a_tool_by_name_supplies_its_strings():

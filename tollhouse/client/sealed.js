@@ -650,6 +650,7 @@ function asFile(name, value) {
 function withStrings(tool, parameters) {
   const whole = tool["x-privasys"]?.when ? structuredClone(parameters) : parameters;
   for (const [pointer, value] of Object.entries(tool["x-privasys"]?.when ?? {})) {
+    if (value === null) continue;
     const unescaped = (step) => step.replaceAll("~1", "/").replaceAll("~0", "~");
     const steps = pointer.split("/").slice(1).map(unescaped);
     const own = (object, key, absent) => {

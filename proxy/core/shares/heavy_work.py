@@ -10,7 +10,7 @@ from tollhouse.wire.sizes import KIB
 # A weight is in bytes of plain text. These stand for about 0.2 ms and 4 ms of work.
 _LIGHT = 32 * KIB
 _MIDDLING = 512 * KIB
-_MARK_WEIGHT = 64  # of each byte that may begin a value, which must then be built
+STEP_WEIGHT = 64  # of each byte that may begin a value, which must then be built
 
 Result = TypeVar("Result")
 
@@ -19,7 +19,7 @@ def json_weight(text: bytes, marks: bytes = b"{[,:") -> int:
     """What reading it may cost. Marks inside strings count too: telling them apart is the work."""
     if len(text) > _MIDDLING:
         return len(text)
-    return len(text) + _MARK_WEIGHT * (len(text) - len(text.translate(None, marks)))
+    return len(text) + STEP_WEIGHT * (len(text) - len(text.translate(None, marks)))
 
 
 class HeavyWork:

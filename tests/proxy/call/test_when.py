@@ -9,6 +9,7 @@ TOOLS = [
     tool("small", 10, "/chat", when={"/model": "small"}),
     tool("large", 900, "/chat", when={"/model": "large"}),
     tool("trial", 0, "/chat", when={"/model": "trial"}),
+    tool("plain", 10, "/plain", when={"/grammar": None, "/options/grammar": None}),
 ]
 
 
@@ -29,6 +30,7 @@ def test_each_pays_its_own_price(manager):
     assert manager.request("POST", "/chat", body=b'{"model":"trial"}').status == 200
     assert [fee["function"] for fee in manager.fees()] == ["large", "small"]
     assert manager.app.requests[1].body == long
+    assert manager.app.requests[1].header("content-type") == "application/json"
 
 
 @pytest.mark.parametrize(
@@ -61,6 +63,8 @@ def test_a_body_that_is_not_for_exactly_one_is_told_the_values(manager, body):
         ("/chat?a=1;Model[]=large", {}, 400),
         ("/chat", {"Content-Type": "application/x-www-form-urlencoded"}, 400),
         ("/chat", {"Content-Type": "application/json; charset=utf-7"}, 400),
+        ("/chat?[model]=large", {}, 400),
+        ("/chat", {"Content_Type": "application/x-www-form-urlencoded"}, 400),
         ("/chat", {"Content-Encoding": "br"}, 415),
         ("/chat?a=1", {"Content-Type": "application/json; charset=UTF-8"}, 200),
     ],
@@ -85,3 +89,14 @@ def test_over_mcp_the_tools_name_chooses(manager):
     assert not result_of(manager, "small", {"n": 1}, approved)["isError"]
     assert refusal(result_of(manager, "small", {"model": "large"}, approved)) == "bad_arguments"
     assert [seen.body for seen in manager.app.requests] == [b'{"n":1,"model":"small"}']
+
+
+def test_null_lets_only_a_body_without_that_member_through(manager):
+    for body in (b"{}", b'{"grammar":null,"options":{}}'):
+        assert pay(manager, body, target="/plain").charged == "10 credits"
+    spellings = b'"grammar":"a"', b'"grammar":0', b'"Grammar":"a"', b'"options":[{"grammar":1}]'
+    for member in (*spellings, b'"options":{"grammar":[]}'):
+        assert pay(manager, b"{%b}" % member, target="/plain").code == "unknown_choice"
+    assert not result_of(manager, "plain", {}, {"tollhouse/billing-approved": "10 credits"})[
+        "isError"
+    ]
