@@ -13,7 +13,7 @@ def tune_memory() -> None:
     # Left alone, glibc maps and faults in each piece of a large body, which doubles its cost; and
     # after one large page of fees it swings the other way, and keeps tens of megabytes for good.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_MMAP_THRESHOLD, 2 * MIB)
+        mallopt(_MMAP_THRESHOLD, MIB)
         mallopt(_TRIM_THRESHOLD, 16 * MIB)
     # What exists by now lives for good, and a call leaves almost no cycles.
     gc.freeze()
