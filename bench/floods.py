@@ -15,7 +15,6 @@ import resource
 import secrets
 import socket
 import statistics
-import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, replace
@@ -23,12 +22,11 @@ from dataclasses import dataclass, replace
 import uvloop
 
 from bench.prepayment import PLENTY, platform_of
-from bench.rig import LOAD_CORE, MIB, REQUEST_BODY, TOOLS, Rig, free_port, print_table
+from bench.rig import LOAD_CORE, MIB, REQUEST_BODY, TOOLS, Rig, free_port, meanwhile, print_table
 from bench.rig import resident_bytes as resident
 from tests.proxy.protocols.sealed.peer import Session
 from tests.support.manager import Manager, encode_request, read_response, tool
 from tests.support.mcp import APPROVED, PATH, tool_call
-from tests.support.platform import Platform
 from tollhouse.attestation.sealed.channel import MAX_ENVELOPE_BYTES
 from tollhouse.wire.keys import new_series, series_key
 
@@ -250,18 +248,6 @@ def honest_calls(manager: Manager, large: bool) -> Iterator[float]:
                 began = time.perf_counter()
 
 
-@contextlib.contextmanager
-def settling(platform: Platform) -> Iterator[None]:
-    stop = threading.Event()
-    thread = threading.Thread(target=platform.puller().run, args=(stop,))
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
-
-
 def measure(flood: Flood) -> list[object]:
     with Rig() as rig:
         manager, slow_port = rig.manager(TOOLS, start=False, **flood.config()), free_port()
@@ -281,7 +267,7 @@ def measure(flood: Flood) -> list[object]:
         flooder.start()
         rig.callback(flooder.kill)
         if flood.prepaid:
-            rig.enter_context(settling(platform))
+            rig.enter_context(meanwhile(platform.puller().run))
         waits, peak = [], 0
         for wait in honest_calls(manager, flood.large_call):
             waits.append(wait)

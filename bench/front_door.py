@@ -1,7 +1,6 @@
 """Tollhouse against Caddy and nginx with no gate, in turn, each on the same one core."""
 
 import argparse
-import contextlib
 import json
 import threading
 from collections.abc import Callable, Iterator
@@ -18,6 +17,7 @@ from bench.rig import (
     Rig,
     Run,
     fresh_keys,
+    meanwhile,
     median,
     print_table,
     series_keys,
@@ -39,26 +39,14 @@ class Case:
     against: str | None = None  # the case that its ratios are to
 
 
-@contextlib.contextmanager
-def pulling(manager: Manager) -> Iterator[None]:
+def pull_steadily(manager: Manager, stop: threading.Event) -> None:
     """Pulls and acknowledges 16,000 fees a second, about as many as arrive."""
-    stop = threading.Event()
-
-    def pull() -> None:
-        page = manager.feed("limit=1")
-        seq, epoch = page["api_fees"][0]["seq"], page["epoch"]
-        while not stop.wait(0.5):
-            # Not parsed, since this shares a core with wrk.
-            manager.admin("GET", f"/api/v1/api-fees?limit=8000&ack={seq}&epoch={epoch}")
-            seq += 8000
-
-    thread = threading.Thread(target=pull)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
+    page = manager.feed("limit=1")
+    seq, epoch = page["api_fees"][0]["seq"], page["epoch"]
+    while not stop.wait(0.5):
+        # Not parsed, since this shares a core with wrk.
+        manager.admin("GET", f"/api/v1/api-fees?limit=8000&ack={seq}&epoch={epoch}")
+        seq += 8000
 
 
 class Contest:
@@ -135,7 +123,7 @@ def variations(rig: Rig, ours: Door, priced: Callable[..., Run]) -> Iterator[Cas
     on_full = on(full.start(), keeps_backlog=True)
 
     def pulled() -> Run:
-        with pulling(full):
+        with meanwhile(partial(pull_steadily, full)):
             return on_full()
 
     yield Case("Nearly full ring", on_full, plain)

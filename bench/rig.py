@@ -9,6 +9,7 @@ import socket
 import statistics
 import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -223,6 +224,19 @@ class Rig(contextlib.ExitStack):
             answered.append(answers)
         rate = answers / seen["seconds"]
         return Run(rate, used / answers * 1e6, seen["p50"] / 1e3, seen["p99"] / 1e3, resident / 1e6)
+
+
+@contextlib.contextmanager
+def meanwhile(work: Callable[[threading.Event], object]) -> Iterator[None]:
+    """`work` runs in a thread, until the event is set."""
+    stop = threading.Event()
+    thread = threading.Thread(target=work, args=(stop,))
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
 
 
 def side_by_side(
