@@ -15,7 +15,9 @@ import msgspec
 from tollhouse.client.errors import BadRequest
 from tollhouse.client.uploads import Files, read_uploads
 from tollhouse.manifest.invocation import Invocation, form_fields
+from tollhouse.manifest.mcp_paths import is_endpoint
 from tollhouse.manifest.model import Route, Tool
+from tollhouse.manifest.routes import route_key
 from tollhouse.manifest.served import Served
 from tollhouse.wire.forms import form_body
 from tollhouse.wire.headers import is_well_formed
@@ -209,7 +211,11 @@ def invoke(
     if served is None:
         raise BadRequest("the management API has no tools")
     try:
-        return served.invoker.request(tool, arguments, read_uploads(files), at)
+        invocation = served.invoker.request(tool, arguments, read_uploads(files), at)
+        # There the arguments would be a message, which can approve any price, past any budget.
+        if is_endpoint(served.manifest.mcp, route_key(invocation[1].partition("?")[0])):
+            raise ValueError(f"this call of {tool.name!r} would go to the MCP endpoint instead")
+        return invocation
     except ValueError as error:
         raise BadRequest(str(error)) from None
 

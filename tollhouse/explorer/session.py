@@ -13,6 +13,7 @@ from tollhouse.client.asynchronous import AsyncClient
 from tollhouse.client.attestation import Attestation
 from tollhouse.client.consent import Budget, Consent, Offer
 from tollhouse.client.errors import BadRequest, OutcomeUnknown
+from tollhouse.client.messages import invoke
 from tollhouse.client.streams import AsyncStream
 from tollhouse.manifest.invocation import callable_tools
 from tollhouse.manifest.mcp_catalogue import object_schema
@@ -79,8 +80,8 @@ class Session:
         try:
             if not isinstance(read_json(arguments), dict):
                 raise ValueError("they must be a JSON object")
-            method, target, body, media = served.invoker.request(tools[order.tool], arguments)
-        except ValueError as error:
+            method, target, body, media = invoke(served, tools[order.tool], arguments, None)
+        except (ValueError, BadRequest) as error:
             raise BadRequest(f"the arguments cannot be sent: {error}") from None
 
         async def was_approved(offer: Offer) -> bool:

@@ -9,9 +9,18 @@ import pytest
 from mcp import Client as Host
 from mcp import StdioServerParameters
 
+from tests.support.manager import tool
 from tests.support.mcp import APPROVED, ERAS, sdk, tool_call
 from tests.support.mcp_servers import MANIFEST, running
-from tollhouse import AsyncClient, Budget, Client, Consent, ConsentRefused, HttpxTransport
+from tollhouse import (
+    AsyncClient,
+    BadRequest,
+    Budget,
+    Client,
+    Consent,
+    ConsentRefused,
+    HttpxTransport,
+)
 from tollhouse.explorer.session import Order, Session
 
 METER = {"unit": "words", "from": "/structuredContent/words", "credits": 100}
@@ -109,3 +118,22 @@ async def test_the_explorer(manager):
         await session.call(Order(state["edition"], 0, json.dumps(OWLS), 5000), emit)
     assert json.loads(events[1]["data"])["structuredContent"] == FOUND
     assert events[-1]["receipt"]["credits"] == 210 and credits(manager) == [210]
+
+
+async def test_no_tools_arguments_become_a_message_that_approves_its_own_price(deploy):
+    free = [tool("page", endpoint="/{name}"), tool("notes", endpoint="/__privasys/mcp")]
+    manager = deploy(manifest=MANIFEST | {"tools": free + MANIFEST["tools"]})
+    arguments, events = tool_call("search", OWLS, APPROVED) | {"name": "MCP"}, []
+
+    async def emit(event):
+        events.append(event)
+
+    async with AsyncClient(manager.url, **trusting(manager)) as client:
+        for name in ("page", "notes"):
+            with pytest.raises(BadRequest, match="MCP endpoint"):
+                await client.call(name, arguments)
+        session = Session(client, None)
+        edition = (await session.state())["edition"]
+        await session.call(Order(edition, 0, json.dumps(arguments), 0), emit)
+        assert "MCP endpoint" in events[-1]["error"] and not manager.app.requests
+        assert (await client.call("page", {"name": "about"})).status == 200
