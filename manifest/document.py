@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from tollhouse.manifest.errors import ManifestError, quoted
 from tollhouse.manifest.fields import Fields
+from tollhouse.manifest.mcp_paths import TOOLS_PATH, has_plain_route
 from tollhouse.manifest.model import Configure, Manifest, Tool
 from tollhouse.manifest.patterns import PLACEHOLDER, Pattern, endpoint_pattern
 from tollhouse.manifest.routes import RESERVED, BadPath, route_key
@@ -75,6 +76,9 @@ def _check_mcp_tools(tools: list[Tool]) -> None:
     for tool in tools:
         if names[tool.name] > 1 or tool.when:
             rule = "a tool of the MCP server is listed once, with no `when`"
+            raise ManifestError(f"tool {quoted(tool.name)}: {rule}")
+        if not has_plain_route(tool.name):
+            rule = f"its name must not lead out of {TOOLS_PATH} when it is read as a path"
             raise ManifestError(f"tool {quoted(tool.name)}: {rule}")
 
 

@@ -2,7 +2,7 @@
 
 from urllib.parse import quote, unquote
 
-from tollhouse.manifest.routes import RESERVED, key_readings, key_segments, route_key
+from tollhouse.manifest.routes import RESERVED, BadPath, key_readings, key_segments, route_key
 from tollhouse.wire import mcp
 
 TOOLS_PATH = RESERVED + "tools/"
@@ -10,6 +10,14 @@ TOOLS_PATH = RESERVED + "tools/"
 
 def tool_path(name: str) -> str:
     return TOOLS_PATH + quote(name, safe="")
+
+
+def has_plain_route(name: str) -> bool:
+    """Clients would price `../other` as this tool, and the manager would route it elsewhere."""
+    try:
+        return route_key(tool_path(name)).startswith(TOOLS_PATH)
+    except BadPath:
+        return False
 
 
 def tool_named_by(path: str) -> str | None:

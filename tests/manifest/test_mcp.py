@@ -59,6 +59,8 @@ def test_each_tool_keeps_its_own_rules_through_the_served_manifest():
         ({"tools": [SEARCH | {"endpoint": "/MCP/"}]}, "absent for a tool of the MCP server"),
         ({"tools": [SEARCH, {"name": "search"}]}, "listed once"),
         ({"tools": [{"name": "a", "x-privasys": {"when": {"/model": "b"}}}]}, "no `when`"),
+        ({"tools": [{"name": "../mcp"}]}, "must not lead out"),
+        ({"tools": [{"name": "a/../../../web"}]}, "must not lead out"),
     ],
 )
 def test_what_could_not_be_enforced_is_refused(document, reason):
