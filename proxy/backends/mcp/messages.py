@@ -58,7 +58,9 @@ def outcome_of(status: int, said: Said | None, text: bytes) -> tuple[int, Result
         reason = f"error {said.error.code}: {said.error.message[:_ERROR_CHARACTERS]}"
         return TOOL_FAILED, failure(f"the tool answered {reason}", {})
     if status != 200 or not said or said.result is None:
-        start = text[:_ERROR_CHARACTERS].decode(errors="replace").strip() or "no result"
+        # A 2xx that we cannot read may hold the result, and nobody pays for this answer.
+        shown = b"" if 200 <= status < 300 else text[:_ERROR_CHARACTERS]
+        start = shown.decode(errors="replace").strip() or "no result that can be read"
         return 502, failure(f"the tool answered {status}: {start}", {mcp.STATUS: status})
     members = said.result
     complete = bytes(members.pop("resultType", b"null")) in (b"null", b'"complete"')

@@ -92,6 +92,7 @@ def _stream(*messages):
     return answer
 
 
+DEEP = b"[" * 9000 + b"]" * 9000
 FAILURES = {
     "isError": lambda seen: respond(seen, DONE | {"isError": True}),
     "odd isError": lambda seen: respond(seen, DONE | {"isError": "yes"}),
@@ -107,7 +108,8 @@ FAILURES = {
     "500": lambda seen: seen.answer(500),
     "broken off": lambda seen: (seen.start_stream(), seen.chunk(b"data: {"), seen.close()),
     "too large": lambda seen: (seen.start_stream(), seen.chunk(b"data: " + b"x" * 20_000_001)),
-    "too deep": lambda seen: respond(seen, b'{"content":%b}' % (b"[" * 9000 + b"]" * 9000)),
+    "too deep": lambda seen: respond(seen, b'{"content":["secret",%b]}' % DEEP),
+    "not quite JSON": lambda seen: respond(seen, b'{"content":["secret"],"score":NaN}'),
 }
 
 
