@@ -8,6 +8,7 @@ leaves, and is charged if it succeeds. Bare numbers, and our own signs of life, 
 import asyncio
 import math
 from collections import deque
+from typing import Literal
 
 import msgspec
 from msgspec import Raw
@@ -30,7 +31,7 @@ _FIELD = b"data: "
 class _Numbers(msgspec.Struct, forbid_unknown_fields=True):
     progress: float
     total: float | None = None
-    message: None = None
+    message: Literal[""] | None = None
 
 
 class ProgressReply(ReplyFilter):

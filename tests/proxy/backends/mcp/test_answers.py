@@ -192,6 +192,24 @@ def test_words_outside_the_message_also_begin_the_answer(manager, server, ending
     assert fees(manager) == expected
 
 
+def test_an_empty_message_begins_nothing(manager, server):
+    go_on = threading.Event()
+
+    def slow(seen):
+        seen.start_stream()
+        progress(seen, progress=1, message="")
+        go_on.wait(30)
+        finish(seen)
+
+    server.tool = slow
+    call = Exchange(manager, tool_call(meta=PROGRESS))
+    eventually(lambda: "message" in call.next()["params"])
+    call.hang_up()
+    manager.settle_down()
+    go_on.set()
+    assert fees(manager) == []
+
+
 def test_a_caller_who_stops_reading_cannot_hold_the_app_up(manager, server):
     finished = threading.Event()
 
