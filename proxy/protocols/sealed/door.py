@@ -21,6 +21,7 @@ from tollhouse.attestation.sealed.channel import (
 )
 from tollhouse.attestation.sealed.session_key import SESSION_KEY_PATH
 from tollhouse.proxy.auth.tokens import Tokens, bearer
+from tollhouse.proxy.backends.wasm.backend import WasmTarget
 from tollhouse.proxy.config.settings import Limits
 from tollhouse.proxy.core.apps import App
 from tollhouse.proxy.core.errors import Refusal
@@ -148,6 +149,11 @@ class SealedDoor:
             headers = contents.outer_headers(outer)
         elif not contents.may_be_charged(app, outer.method, outer.target):
             headers = contents.outer_headers(outer)
+            # Or the gateway could have the call kept under a name of its own choosing. A Wasm
+            # app's access rules take the token from there, unless the body has one.
+            token = outer.fields.get(b"x-app-auth", b"")
+            if not isinstance(app.target, WasmTarget) and self._tokens.must_withhold(token):
+                headers = [header for header in headers if header[0].lower() != b"x-app-auth"]
             outer.context.check_payer = _never
         else:
             # Only a Wasm app, which reads the token and the approval from the body, can be paid.

@@ -40,6 +40,17 @@ def test_every_way_of_calling_gives_the_same_name(manager):
     assert name_given(manager, "other") != names[0]
 
 
+def test_no_token_outside_a_seal_names_the_caller(manager):
+    acting = manager.token("eve", aud=f"app:{APP_ID}", typ="at+jwt", act={"client_id": "agent"})
+    anns, anonymous = Session(manager, encauth=voucher(manager, "ann")), Session(manager)
+    for token in (manager.token("eve"), acting, "the app's own"):
+        anns.bare("/free").answer({"X-App-Auth": token})
+        anonymous.bare("/free").answer({"X-App-Auth": token})
+    assert manager.app.requests[-1].header("x-app-auth") == "the app's own"
+    names = [seen.header(CALLER) for seen in manager.app.requests]
+    assert names == [name_given(manager, "ann"), None] * 3
+
+
 def test_an_mcp_server_gets_it_with_every_message(deploy):
     def serve(seen):
         asked = json.loads(seen.body)
