@@ -18,6 +18,7 @@ from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.exchange import Context, Request
 from tollhouse.proxy.core.link import Link
 from tollhouse.proxy.core.messages import Claim, KeyHolder, KeyName
+from tollhouse.proxy.core.shares.heavy_work import HeavyWork
 from tollhouse.proxy.fees.key_store import StoredKeys
 from tollhouse.proxy.fees.recorder import FeeRecorder
 from tollhouse.proxy.fees.schema import MIGRATIONS
@@ -134,7 +135,7 @@ async def test_a_call_that_is_cancelled_while_it_claims_frees_its_key(tmp_path, 
             )
             context = Context(SimpleNamespace(time=None), None)
             request = Request("POST", "/", [(b"Idempotency-Key", b"key")], b"", None, context)
-            seller = Seller(recorder, asked, "issuer", Limits())
+            seller = Seller(recorder, asked, HeavyWork(), "issuer", Limits())
             sale = asyncio.create_task(
                 seller.sell(app, None, "tool", None, "payer", request, b"", None)
             )

@@ -52,7 +52,10 @@ def reprice(manager, credits):
     assert manager.admin("POST", "/api/v1/containers", load | {"wasm": encoded}).status == 202
 
     def ended():
-        [status] = manager.admin("GET", "/api/v1/status").json()
+        try:
+            [status] = manager.admin("GET", "/api/v1/status").json()
+        except OSError:  # it reached the worker that is being ended
+            return None
         return status.get("replacement", {"status": "failed"})["status"] == "failed" and status
 
     return eventually(ended, 90).get("error")
