@@ -10,7 +10,7 @@ from tollhouse.manifest.metering.reading import Reading, query_bytes
 from tollhouse.manifest.price import REQUEST_BYTES, Price
 from tollhouse.proxy.call.relay import HELD_BYTES
 from tollhouse.proxy.core.errors import Refusal
-from tollhouse.proxy.core.exchange import Answer, BodyStream, Reply, Request, gather
+from tollhouse.proxy.core.exchange import Answer, CountedBody, Reply, Request, gather
 from tollhouse.proxy.core.memory_budget import count_buffered
 from tollhouse.proxy.core.messages import Fee
 from tollhouse.proxy.core.shares.heavy_work import HeavyWork, json_weight
@@ -22,7 +22,6 @@ from tollhouse.wire.sizes import KIB
 _SLICE_BYTES = 16 * KIB
 _COSTLY = b"{[]},\r\n"  # each of these can take the reader a step
 _ACCEPT_ENCODING = re.compile(rb"^accept[-_]encoding:.*\n", re.IGNORECASE | re.MULTILINE)
-_CREDITS = price_text(0).replace("0", "%d").encode()
 _TRAILER = (b"Trailer", b"X-Billing-Charged, X-Billing-Usage")
 
 HeaderList = list[tuple[bytes, bytes]]
@@ -46,7 +45,7 @@ class Metering(Reading):
             if isinstance(request.body, bytes):
                 self.add_request_bytes(len(request.body))
             else:
-                request.body = _CountedBody(request.body, self)
+                request.body = CountedBody(request.body, self.add_request_bytes)
 
     def header_lines(self, lines: bytes) -> bytes:
         fields = self._request.fields
@@ -110,19 +109,7 @@ class Metering(Reading):
 
     def _statement(self) -> Headers:
         self._sold.credits = credits = self.fee()
-        charged = b"X-Billing-Charged", _CREDITS % credits
+        charged = b"X-Billing-Charged", price_text(credits).encode()
         if usage := self.usage:
             return charged, (b"X-Billing-Usage", self.plan.text % tuple(usage.values()))
         return (charged,)
-
-
-class _CountedBody:
-    def __init__(self, body: BodyStream, reading: Reading) -> None:
-        self.length = body.length
-        self._body = body
-        self._reading = reading
-
-    async def read(self) -> bytes:
-        piece = await self._body.read()
-        self._reading.add_request_bytes(len(piece))
-        return piece

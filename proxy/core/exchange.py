@@ -78,6 +78,20 @@ class BodyStream(Protocol):
         """The next piece, or b"" at the end. Raises Refusal or CallerGone."""
 
 
+class CountedBody:
+    """Tells `count` the size of each piece as it passes. That may raise Refusal."""
+
+    def __init__(self, body: BodyStream, count: Callable[[int], None]) -> None:
+        self.length = body.length
+        self._body = body
+        self._count = count
+
+    async def read(self) -> bytes:
+        piece = await self._body.read()
+        self._count(len(piece))
+        return piece
+
+
 class Request:
     __slots__ = (
         "body",

@@ -1,6 +1,6 @@
 """Counts what a call holds in memory because it cannot be streamed."""
 
-from tollhouse.proxy.core.exchange import BodyStream, Request
+from tollhouse.proxy.core.exchange import CountedBody, Request
 from tollhouse.wire.sizes import KIB
 
 # A message is held as it came, as it was decoded, and in the buffer that sends it on.
@@ -19,20 +19,12 @@ def count_buffered(request: Request, size: int) -> None:
 
 async def read_counted(request: Request, limit: int) -> bytes:
     """The whole body, counted as it arrives."""
+
+    def count(size: int) -> None:
+        count_buffered(request, MESSAGE_COPIES * size)
+
     if isinstance(request.body, bytes):
-        count_buffered(request, MESSAGE_COPIES * len(request.body))
+        count(len(request.body))
     else:
-        request.body = _Counted(request.body, request)
+        request.body = CountedBody(request.body, count)
     return await request.read(limit)
-
-
-class _Counted:
-    def __init__(self, body: BodyStream, request: Request) -> None:
-        self.length = body.length
-        self._body = body
-        self._request = request
-
-    async def read(self) -> bytes:
-        piece = await self._body.read()
-        count_buffered(self._request, MESSAGE_COPIES * len(piece))
-        return piece
