@@ -1,9 +1,18 @@
-"""Server-sent events, as MCP uses them: each event's data is one message."""
+"""Server-sent events: their lines, and a reader of whole events for MCP."""
 
-_BOM = b"\xef\xbb\xbf"
 _LINE_ENDS_AS_SPACES = bytes.maketrans(b"\r\n", b"  ")
 
 MEDIA_TYPE = b"text/event-stream"
+DATA_FIELD = b"data:", b"\xef\xbb\xbfdata:"  # how its line begins; a stream may have a BOM
+
+
+def with_line_feeds(piece: bytes, after_cr: bool) -> tuple[bytes, bool]:
+    """The piece with each line end as LF, and `after_cr` for the next: a CRLF may span two."""
+    if after_cr and piece:
+        piece, after_cr = piece.removeprefix(b"\n"), False
+    if piece.find(b"\r") < 0:
+        return piece, after_cr
+    return piece.replace(b"\r\n", b"\n").replace(b"\r", b"\n"), piece.endswith(b"\r")
 
 
 def one_line(json: bytes) -> bytes:
@@ -24,11 +33,7 @@ class EventReader:
 
     def feed(self, piece: bytes) -> list[bytes]:
         """The data of each event that this piece ends."""
-        if self._after_cr and piece:
-            piece, self._after_cr = piece.removeprefix(b"\n"), False
-        if b"\r" in piece:
-            self._after_cr = piece.endswith(b"\r")
-            piece = piece.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        piece, self._after_cr = with_line_feeds(piece, self._after_cr)
         *lines, rest = piece.split(b"\n")
         events = []
         for line in lines:
@@ -41,7 +46,7 @@ class EventReader:
                     events.append(b"\n".join(self._data))
                     self._data.clear()
                 self.held_bytes = 0
-            elif line.startswith((b"data:", _BOM + b"data:")):
+            elif line.startswith(DATA_FIELD):
                 self._data.append(line.partition(b":")[2].removeprefix(b" "))
         if rest:
             self._line.append(rest)

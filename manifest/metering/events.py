@@ -5,13 +5,13 @@ from functools import lru_cache
 from typing import Protocol
 
 from tollhouse.manifest.metering.scanner import BLANK, Scanner
+from tollhouse.wire.events import DATA_FIELD, MEDIA_TYPE, with_line_feeds
 from tollhouse.wire.headers import media_type_in
 from tollhouse.wire.sizes import KIB
 
 KEPT_BYTES = 16 * KIB  # of one line, and of one event
 
 _MOST_AT_ONCE = 64  # events that are read the quick way
-_BOM = b"\xef\xbb\xbf"
 
 
 class Framing(StrEnum):
@@ -23,7 +23,7 @@ class Framing(StrEnum):
 @lru_cache(maxsize=64)
 def framing_of(content_type: bytes) -> Framing:
     media_type = media_type_in(content_type)
-    if media_type == b"text/event-stream":
+    if media_type == MEDIA_TYPE:
         return Framing.SSE
     is_json = media_type in (b"", b"application/json") or media_type.endswith(b"+json")
     return Framing.JSON if is_json else Framing.LINES
@@ -65,10 +65,8 @@ class Events:
         return False
 
     def feed(self, data: bytes) -> None:
-        if self._sse and data and (self._after_cr or data.find(b"\r") >= 0):
-            rest = data.removeprefix(b"\n") if self._after_cr else data
-            self._after_cr = data.endswith(b"\r")
-            data = rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        if self._sse:
+            data, self._after_cr = with_line_feeds(data, self._after_cr)
         lines = (self._partial + data).split(b"\n")
         self._partial = lines.pop()
         take = self._take_field if self._sse else self._take_line
@@ -90,9 +88,9 @@ class Events:
             if self._in_data:
                 self._add(line)
         elif line:
-            name, colon, value = line.partition(b":")
-            self._in_data = bool(colon) and (name == b"data" or name == _BOM + b"data")
+            self._in_data = line.startswith(DATA_FIELD)
             if self._in_data:
+                value = line.partition(b":")[2]
                 self._add(value if self._text is None else b"\n" + value)
         else:
             self._end_event()
