@@ -9,14 +9,28 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from tollhouse.wire.api_keys import ID_PATTERN
+
 ROUTE = "/api/v1/balances"
 MAX_FIGURE = 2**53 - 1  # the most that every JSON parser reads exactly
 MAX_FIGURES = 10_000  # in one update, which the manager stores in one transaction
+MAX_KEY_APPS = 64
 MAX_SUBJECT_BYTES = 255  # OpenID Connect Core, section 2
 
 Figure = Annotated[int, Meta(ge=-MAX_FIGURE, le=MAX_FIGURE)]
 Seq = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Name = Annotated[str, Meta(min_length=1, max_length=1024, pattern=r"^[^\x00]*\Z")]
+KeyId = Annotated[str, Meta(pattern=ID_PATTERN)]
+
+
+class KeyFigure(Struct, frozen=True, forbid_unknown_fields=True):
+    """An API key that has not been revoked."""
+
+    hash: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
+    subject: Name
+    left: Figure  # its cap, less every fee that names it, even a parked, refunded or owner's one
+    expires: Seq  # Unix time
+    apps: Annotated[list[Name], Meta(max_length=MAX_KEY_APPS)] | None = None  # None for any
 
 
 class Copy(Struct, frozen=True):
@@ -40,3 +54,5 @@ class Update(Struct, frozen=True, forbid_unknown_fields=True):
     default_overdraft: Annotated[int, Meta(ge=0, le=MAX_FIGURE)]
     owners: dict[Name, Name]  # by app: the subject whose calls cost nothing
     spendable: Annotated[dict[Name, Figure], Meta(max_length=MAX_FIGURES)]  # by subject
+    # A revoked key is None. Keys belong to the set as figures do, and `last` covers them too.
+    api_keys: Annotated[dict[KeyId, KeyFigure | None], Meta(max_length=MAX_FIGURES)] = {}
