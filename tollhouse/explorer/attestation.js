@@ -1,6 +1,6 @@
 // The checklist and the measurements.
 
-import { el, facts } from "./dom.js";
+import { el, facts } from "./shared/dom.js";
 
 const OUTCOMES = {
   passed: ["good", "✓"],

@@ -1,14 +1,13 @@
 // One call: its answer as it streams in, then its charge and its receipt.
 
 import { placeOrder } from "./api.js";
-import { el, facts, fill, money, save } from "./dom.js";
+import { money } from "./amounts.js";
+import { el, facts, fill, linkButton as button, save } from "./shared/dom.js";
 import { indented, isJson } from "./json.js";
 
 const SHOWN_CHARACTERS = 200_000; // the rest can be saved
 const RETRY_MS = 3_600_000; // well inside the day for which a manager remembers a key
 const PICTURE = /^image\/(png|jpeg|gif|webp)\b/i;
-
-const button = (label, onclick) => el("button.link", { type: "button", onclick }, label);
 
 class Answer {
   node = el("pre.answer", { tabindex: 0, "aria-label": "Answer" });

@@ -1,6 +1,6 @@
 // A form from a JSON Schema. Each field gives its value as JSON text, so no number is rounded.
 
-import { el } from "./dom.js";
+import { el } from "./shared/dom.js";
 
 const MAX_DEPTH = 3; // a deeper object is typed as JSON
 const MAX_FIELDS = 200; // and so is a wider one

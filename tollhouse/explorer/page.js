@@ -3,7 +3,8 @@
 import { readState } from "./api.js";
 import { attestationPanel, verdict } from "./attestation.js";
 import { Call } from "./call.js";
-import { byId, credits, el, facts, fill, money } from "./dom.js";
+import { credits, money } from "./amounts.js";
+import { byId, el, facts, fill } from "./shared/dom.js";
 import { priceTag, toolCard } from "./tool.js";
 
 const FILTER_ABOVE = 8;

@@ -1,6 +1,7 @@
 // One tool: what it is, and its arguments as fields or as JSON.
 
-import { credits, el, fill, money } from "./dom.js";
+import { credits, money } from "./amounts.js";
+import { el, fill } from "./shared/dom.js";
 import { jsonControl, schemaFields } from "./form.js";
 import { indented } from "./json.js";
 

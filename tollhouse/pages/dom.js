@@ -1,4 +1,4 @@
-// Every string becomes a text node, so nothing from a manifest or a tool is ever markup.
+// Every string becomes a text node, so nothing that others wrote is ever markup.
 
 export const byId = (id) => document.getElementById(id);
 
@@ -20,10 +20,8 @@ export function fill(node, ...children) {
   return node;
 }
 
-export const credits = (amount) =>
-  `${amount.rates ? "up to " : ""}${amount.credits.toLocaleString("en-GB")} credits`;
-
-export const money = (amount) => `${credits(amount)} (${amount.pounds})`;
+/** A button that looks like a link. */
+export const linkButton = (label, onclick) => el("button.link", { type: "button", onclick }, label);
 
 /** Names and values. A name with no value is left out. */
 export function facts(pairs) {
@@ -33,7 +31,7 @@ export function facts(pairs) {
   return el("dl.facts", {}, rows.flat());
 }
 
-/** As a download only: with its own type, a tool's HTML could open as a page of this origin. */
+/** As a download only: with its own type, someone's HTML could open as a page of this origin. */
 export function save(parts, name) {
   const href = URL.createObjectURL(new Blob(parts, { type: "application/octet-stream" }));
   el("a", { href, download: name }).click();
