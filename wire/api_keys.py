@@ -1,4 +1,4 @@
-"""What an API key looks like. Only its holder has the secret; the ledger and managers have a hash."""
+"""What an API key looks like, and the hash and the id by which ledger and manager know it."""
 
 import hashlib
 import re
