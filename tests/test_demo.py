@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[1]
 
 def assert_whole_tour(output):
     for expected in (
+        "Attested price of redact: up to 5000 credits",
         "402  X-Billing-Price: 5000 credits",
         "200  X-Billing-Charged: 5000 credits",
         "pay the toll before the gate opens",

@@ -1,4 +1,4 @@
-"""The example tool: it picks the sentences that best sum up a text.
+"""The example tool: it sums up a text, redacts it or counts its words.
 
 It knows nothing of prices or payers, and needs only the standard library.
 """
@@ -15,6 +15,8 @@ COMMON_WORDS = frozenset(
     "a an and are as at be but by for from has have he if in is it its not of on or she"
     " so that the their then they this to was we were which who will with you".split()
 )
+# Each repeat is bounded, so that no text takes quadratic time.
+CONTACT = re.compile(r"[\w.+-]{1,64}@[\w.-]{0,253}\w|\+?\d[\d ()-]{7,18}\d")
 
 
 def words(text: str) -> list[str]:
@@ -43,6 +45,14 @@ def count(text: str, _arguments: dict[str, Any]) -> dict[str, object]:
     return {"words": len(words(text)), "sentences": len(sentences(text))}
 
 
+def redact(text: str, _arguments: dict[str, Any]) -> dict[str, object]:
+    return {"text": CONTACT.sub("[hidden]", text), "usage": {"words": len(text.split())}}
+
+
+TOOLS = {"/summarise": summarise, "/redact": redact, "/count": count}
+NOT_FOUND: dict[str, object] = {"error": f"POST to one of {', '.join(TOOLS)}"}
+
+
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -51,13 +61,13 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/healthz":
             self._answer(200, {"status": "ok"})
         else:
-            self._answer(404, {"error": "POST to /summarise or /count"})
+            self._answer(404, NOT_FOUND)
 
     def do_POST(self) -> None:
-        tool = {"/summarise": summarise, "/count": count}.get(self.path)
+        tool = TOOLS.get(self.path)
         length = int(self.headers.get("Content-Length", 0))
         if tool is None:
-            self._answer(404, {"error": "POST to /summarise or /count"})
+            self._answer(404, NOT_FOUND)
         elif not 0 < length <= MAX_BODY_BYTES:
             self._answer(400, {"error": "send up to 1 MiB of JSON, with a Content-Length"})
         else:

@@ -56,12 +56,12 @@ def tour(stage: Stage) -> None:
 def _attest(client: Client) -> None:
     attested = client.attest()
     prices = [
-        f"{tool.name} {tool.price.credits if tool.price else 'free'}" for tool in attested.tools
+        f"{tool.name}: {tool.price.text if tool.price else 'free'}" for tool in attested.tools
     ]
     _step(
         "1. The client checks who is enforcing the prices",
         *(f"{check.outcome:<12}{check.name}" for check in attested.checks),
-        f"Attested prices: {', '.join(prices)}",
+        *(f"Attested price of {price}" for price in prices),
         "The evidence is SIMULATED: there is no TEE here, so it proves nothing about this machine.",
     )
 
