@@ -42,7 +42,7 @@ links:
 	@mkdir -p $(LINKS)/tollhouse $(LINKS)/deploy
 	@ln -sfn $(CURDIR)/deploy/image $(LINKS)/deploy/
 	@find $(LINKS)/tollhouse -xtype l -delete
-	@ln -sfn $(addprefix $(CURDIR)/,wire manifest attestation sandbox proxy $(wildcard tollhouse/*)) $(LINKS)/tollhouse/
+	@ln -sfn $(addprefix $(CURDIR)/,wire manifest attestation sandbox tokens proxy $(wildcard tollhouse/*)) $(LINKS)/tollhouse/
 
 # Needs uv.
 LOCK := uv pip compile -q pyproject.toml --universal --python-version 3.11 --generate-hashes --no-header

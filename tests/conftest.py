@@ -3,6 +3,7 @@ import contextlib
 import pytest
 
 from tests.support.manager import Manager
+from tests.support.oidc import running_oidc
 
 
 @contextlib.contextmanager
@@ -40,6 +41,12 @@ def module_deploy(tmp_path_factory):
 def module_manager(tmp_path_factory, manager_options):
     with _deployer(tmp_path_factory) as deploy:
         yield deploy(**manager_options)
+
+
+@pytest.fixture(scope="session")
+def oidc():
+    with running_oidc() as provider:
+        yield provider
 
 
 @pytest.fixture

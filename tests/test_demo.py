@@ -86,7 +86,7 @@ def test_an_installed_demo_runs_outside_the_checkout(tmp_path, source):
     )
     for name in tracked.split():
         if name.startswith(
-            ("tollhouse/", "wire/", "manifest/", "attestation/", "sandbox/", "proxy/")
+            ("tollhouse/", "wire/", "manifest/", "attestation/", "sandbox/", "tokens/", "proxy/")
         ):
             assert (packages / "tollhouse" / name.removeprefix("tollhouse/")).exists()
     demo = [tmp_path / "env/bin/tollhouse", "demo", "--once"]

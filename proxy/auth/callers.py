@@ -1,9 +1,11 @@
 """Works out who sent a request, and which of their credentials the app may see."""
 
-from tollhouse.proxy.auth.tokens import Token, Tokens, bearer
+from tollhouse.proxy.auth.tokens import Token, Tokens
 from tollhouse.proxy.core.apps import App
 from tollhouse.proxy.core.caller import Caller
 from tollhouse.proxy.core.exchange import Request
+from tollhouse.tokens.errors import BadToken
+from tollhouse.tokens.identity import bearer
 from tollhouse.wire.headers import render
 
 _MOST_SUBPROTOCOLS = 8  # that are judged apart. The rest are judged as one.
@@ -19,24 +21,29 @@ async def authenticate(request: Request, app: App, tokens: Tokens) -> tuple[Call
     if (value := fields.get(b"authorization")) is not None:
         token = tokens.remembered(value)
         if token is None and (sent := bearer(value)):
-            token = await tokens.verify(sent)
+            token = await _verified(sent, tokens, caller)
         if token and token.platform:
             caller.platform = token.claims
-            caller.payer = token.claims.subject
+            caller.payer, caller.cannot_pay = token.claims.subject, token.cannot_pay
         else:
+            if token:
+                caller.bad_token = tokens.wrong_audience
             tool = _for_this_app(token, app)
             lines += _unless_withheld(request, b"authorization", token, tokens)
 
     if (value := fields.get(b"x-app-auth")) is not None:
-        token = await tokens.verify(value)
+        token = await _verified(value, tokens, caller)
         if token and token.platform and bearer(fields.get(b"authorization", b"")) is None:
-            caller.payer = token.claims.subject
+            caller.payer, caller.cannot_pay = token.claims.subject, token.cannot_pay
+        elif token and not token.platform:
+            caller.bad_token = caller.bad_token or tokens.wrong_audience
         tool = tool or _for_this_app(token, app)
         lines += _unless_withheld(request, b"x-app-auth", token, tokens)
 
     if tool:
         caller.asserted, caller.via = tool.claims.subject, tool.via
-        caller.payer = caller.payer or caller.asserted
+        if caller.payer is None:
+            caller.payer, caller.cannot_pay = caller.asserted, tool.cannot_pay
     elif request.subject:
         caller.asserted = request.subject
         caller.payer = caller.payer or (request.subject if request.subject_pays else None)
@@ -47,6 +54,14 @@ async def authenticate(request: Request, app: App, tokens: Tokens) -> tuple[Call
         if offered:
             lines += b"Sec-WebSocket-Protocol: %b\r\n" % b", ".join(offered)
     return caller, lines
+
+
+async def _verified(sent: bytes, tokens: Tokens, caller: Caller) -> Token | None:
+    try:
+        return await tokens.check(sent)
+    except BadToken as error:
+        caller.bad_token = caller.bad_token or str(error)
+        return None
 
 
 def _for_this_app(token: Token | None, app: App) -> Token | None:

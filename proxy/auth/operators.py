@@ -1,24 +1,23 @@
 """Who is calling the management API."""
 
-from tollhouse.proxy.auth.tokens import Tokens, bearer
+from tollhouse.proxy.auth.tokens import Tokens
 from tollhouse.proxy.core.caller import Claims
+from tollhouse.tokens.errors import BadToken
+from tollhouse.tokens.identity import required_bearer
+from tollhouse.tokens.roles import BILLING, MANAGER, MONITORING
 
-MANAGER = "privasys-platform:manager"
-MONITORING = "privasys-platform:monitoring"
-BILLING = "privasys-platform:billing"
-INVALID_TOKEN = "invalid or expired token"
+_NO_ROLE = f"the token lacks a role: it has none of {MANAGER}, {MONITORING} and {BILLING}"
 
 
 async def identify_operator(
-    authorization: bytes | None, tokens: Tokens
+    authorization: str | bytes | None, tokens: Tokens
 ) -> tuple[Claims | None, str]:
     """The claims of a platform token, and what to say if they admit nobody."""
-    if not authorization:
-        return None, "missing Authorization header"
-    if not (sent := bearer(authorization)):
-        return None, "expected Bearer token"
-    token = await tokens.verify(sent)
-    return token.claims if token and token.platform else None, INVALID_TOKEN
+    try:
+        token = await tokens.check(required_bearer(authorization))
+    except BadToken as error:
+        return None, str(error)
+    return (token.claims, _NO_ROLE) if token.platform else (None, tokens.wrong_audience)
 
 
 def may_write(claims: Claims | None) -> bool:

@@ -8,8 +8,10 @@ from typing import Any
 import jwt
 
 from tollhouse.manifest.routes import decoded_path
-from tollhouse.proxy.auth.tokens import BadToken, KeySet, numeric, verify_signature
 from tollhouse.proxy.core.exchange import Request
+from tollhouse.tokens.errors import BadToken
+from tollhouse.tokens.identity import numeric
+from tollhouse.tokens.signatures import KeySet, verify_signature
 
 _SKEW_SECONDS = 120
 

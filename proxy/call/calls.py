@@ -6,7 +6,7 @@ from tollhouse.manifest.model import Route
 from tollhouse.manifest.price import Price
 from tollhouse.manifest.routes import BadPath
 from tollhouse.proxy.auth.callers import authenticate
-from tollhouse.proxy.auth.tokens import KeySet, Tokens
+from tollhouse.proxy.auth.tokens import Tokens
 from tollhouse.proxy.auth.wallet import proves_wallet
 from tollhouse.proxy.call.relay import header_lines, presented, relay
 from tollhouse.proxy.call.replay import replay_if_paid
@@ -22,6 +22,7 @@ from tollhouse.proxy.core.messages import BlockedPayers
 from tollhouse.proxy.core.shares.heavy_work import STEP_WEIGHT, HeavyWork, json_weight
 from tollhouse.proxy.fees.recorder import FeeRecorder
 from tollhouse.proxy.rules import gate
+from tollhouse.tokens.signatures import KeySet
 from tollhouse.wire.headers import scrub_answer
 
 _ALLOW = (b"Allow", b"GET, POST, PUT, PATCH, DELETE, OPTIONS")

@@ -1,13 +1,11 @@
 """Reads the file that `tollhouse serve --config` names."""
 
-import ipaddress
 import math
 import os
 import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any
-from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Meta, field
@@ -26,6 +24,7 @@ from tollhouse.proxy.config.settings import (
     Text,
     Tls,
 )
+from tollhouse.tokens.discovery import url_problem
 
 _USUAL_WORKERS = 4
 _OF_EACH_WORKER = ("connections", "buffered_bytes", "wasm_concurrency", "cached_tokens")
@@ -105,7 +104,7 @@ def _checked(document: dict[str, Any], folder: Path) -> Config:
     _check_distinct(config.apps)
     for name in ("issuer", "wallet_provider"):
         url = getattr(config.auth, name)
-        if url and (problem := key_url_problem(url, development=config.development)):
+        if url and (problem := url_problem(url, development=config.development)):
             raise ConfigError(f"`auth.{name}` {problem}")
     for origin in config.cors.origins:
         if not re.fullmatch(r"\*|[a-z-]+://([a-z0-9.-]+|\[[0-9a-f:]+\])(:[0-9]+)?", origin):
@@ -140,24 +139,3 @@ def _check_distinct(apps: tuple[Load, ...]) -> None:
             if value in seen:
                 raise ConfigError(f'two apps have the `{name}` "{value}"')
             seen.add(value)
-
-
-def key_url_problem(url: str, *, development: bool) -> str | None:
-    """Why signing keys may not be fetched from `url`: whoever alters them can forge payers."""
-    try:
-        parts = urlsplit(url)
-        host = parts.hostname
-    except ValueError:
-        host = None
-    if not host or parts.scheme not in ("http", "https"):
-        return f'must be a URL such as "https://id.example", not "{url}"'
-    if parts.scheme == "http" and not development and not _is_loopback(host):
-        return "must use https, unless it is on loopback or the profile is dev"
-    return None
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -6,6 +6,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from tollhouse.attestation.providers import METADATA_URL, REPORT_FOLDER, TPM
+from tollhouse.tokens.rules import Rules
 from tollhouse.wire.sizes import KIB, MIB
 
 Seconds = Annotated[float, Meta(gt=0, le=30 * 86400)]
@@ -35,10 +36,7 @@ class Attestation(Section, frozen=True):
     simulated_quote_seconds: Annotated[float, Meta(ge=0, le=60)] = 0
 
 
-class Auth(Section, frozen=True):
-    issuer: Text
-    audience: Text = "privasys-platform"
-    roles_claim: Text = "roles"
+class Auth(Rules, frozen=True):
     wallet_provider: Text | None = None  # the URL of its JWKS
 
 

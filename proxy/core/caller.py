@@ -19,3 +19,5 @@ class Caller(msgspec.Struct, gc=False):
     payer: str | None = None
     asserted: str | None = None  # the subject of a tool token or a sealed session
     via: str = ""
+    bad_token: str = ""  # why a token that was sent is not a platform token
+    cannot_pay: str = ""  # why the payer's token may not spend

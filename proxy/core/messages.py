@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import Enum, auto
-from typing import Any
 
 import msgspec
 
@@ -13,8 +12,6 @@ from tollhouse.attestation.sealed.channel import SessionKeys
 from tollhouse.proxy.core.apps import App
 from tollhouse.proxy.core.leaf import IssuedLeaf
 from tollhouse.wire.price import Usage
-
-Jwks = list[dict[str, Any]]
 
 
 @dataclass(frozen=True, slots=True)

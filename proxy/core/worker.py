@@ -3,8 +3,9 @@
 from typing import Protocol
 
 from tollhouse.proxy.core.apps import App
-from tollhouse.proxy.core.messages import BlockedPayers, Jwks, Loanable, Snapshot, Terms
+from tollhouse.proxy.core.messages import BlockedPayers, Loanable, Snapshot, Terms
 from tollhouse.proxy.core.metrics import Tally
+from tollhouse.tokens.signatures import Jwks
 
 
 class WorkerControl(Protocol):

@@ -6,19 +6,14 @@ from typing import Literal
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from tollhouse.proxy.auth.operators import (
-    BILLING,
-    MANAGER,
-    MONITORING,
-    identify_operator,
-    is_operator,
-)
+from tollhouse.proxy.auth.operators import identify_operator, is_operator
 from tollhouse.proxy.auth.tokens import Tokens
 from tollhouse.proxy.config.settings import Limits
 from tollhouse.proxy.core.caller import Claims
 from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.hub import ROUTE_HEADER
 from tollhouse.proxy.core.web import refusals
+from tollhouse.tokens.roles import BILLING, MANAGER, MONITORING
 
 Level = Literal["monitor", "fees", "billing", "manager"]
 _ADMITTED: dict[Level, frozenset[str]] = {
@@ -55,8 +50,7 @@ async def _name_route(request: web.Request, handler: Handler) -> web.StreamRespo
 
 
 async def operator_of(request: web.Request) -> tuple[Claims | None, str]:
-    sent = request.headers.get("Authorization", "").encode(errors="surrogateescape")
-    return await identify_operator(sent, request.app[_TOKENS])
+    return await identify_operator(request.headers.get("Authorization"), request.app[_TOKENS])
 
 
 def requiring(level: Level, handler: OperatorHandler, area: str = "") -> Handler:

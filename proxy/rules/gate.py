@@ -72,7 +72,11 @@ def _admits(access: Access, caller: Caller) -> bool:
 def _why_not(caller: Caller) -> str:
     if caller.platform:
         return "the caller does not have that role"
-    return "no valid platform bearer token in Authorization"
+    return _because("no valid platform bearer token in Authorization", caller.bad_token)
+
+
+def _because(message: str, reason: str) -> str:
+    return f"{message} ({reason})" if reason else message
 
 
 def _names_configure_method(app: App, request: Request) -> bool:
@@ -130,14 +134,14 @@ def payer_of(
     app: App, listed: Price, caller: Caller, blocked: BlockedPayers, top_up_url: str | None
 ) -> str:
     payer = caller.payer
-    if payer is None:
+    if payer is None or caller.cannot_pay:
         price = listed.text
-        raise _payment(
-            "payer_required",
+        message = (
             f"payment required: this call charges {price} and must be attributable to a"
-            " caller — authenticate with a platform bearer token or a wallet sealed session",
-            price,
+            " caller — authenticate with a platform bearer token or a wallet sealed session"
         )
+        reason = caller.cannot_pay or caller.bad_token
+        raise _payment("payer_required", _because(message, reason), price)
     if payer in blocked.payers and blocked.owners.get(app.name) != payer:
         raise out_of_credit(None, top_up_url)
     return payer

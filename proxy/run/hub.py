@@ -11,7 +11,6 @@ from aiohttp import web
 
 from tollhouse.attestation.errors import EvidenceError
 from tollhouse.attestation.providers import Provider, read_boot_log
-from tollhouse.proxy.auth.signing_keys import KeySource
 from tollhouse.proxy.auth.tokens import Tokens
 from tollhouse.proxy.backends.http.pool import HttpTarget
 from tollhouse.proxy.config.file import Config
@@ -36,6 +35,7 @@ from tollhouse.proxy.management.releases import ReleaseRoutes
 from tollhouse.proxy.protocols.rate_limiter import TokenBuckets
 from tollhouse.proxy.protocols.sealed.table import SessionTable
 from tollhouse.proxy.run.worker_group import WorkerGroup
+from tollhouse.tokens.key_source import KeySource
 
 
 class Hub:
@@ -88,6 +88,7 @@ class Hub:
             name: KeySource(
                 url,
                 self._share_keys,
+                log,
                 discover=name == "issuer",
                 fresh_seconds=fresh_seconds,
                 development=config.development,

@@ -6,11 +6,11 @@ import ipaddress
 import socket
 from functools import partial
 
-from tollhouse.proxy.auth.tokens import KeySet, Tokens
+from tollhouse.proxy.auth.tokens import Tokens
 from tollhouse.proxy.call.calls import Calls
 from tollhouse.proxy.config.file import Config
 from tollhouse.proxy.core.hub import Services
-from tollhouse.proxy.core.messages import BlockedPayers, Jwks, Snapshot
+from tollhouse.proxy.core.messages import BlockedPayers, Snapshot
 from tollhouse.proxy.core.metrics import Tally
 from tollhouse.proxy.core.observer import Observer
 from tollhouse.proxy.core.shares.alerts import report_shares
@@ -22,6 +22,7 @@ from tollhouse.proxy.front.site import Site
 from tollhouse.proxy.http.connection import HttpServer
 from tollhouse.proxy.http.listener import Listener
 from tollhouse.proxy.http.shares import ConnectionShares
+from tollhouse.tokens.signatures import Jwks, KeySet
 
 
 class Worker:

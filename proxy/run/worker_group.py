@@ -10,13 +10,14 @@ from tollhouse.proxy.config.loads import LoadError
 from tollhouse.proxy.core.apps import App
 from tollhouse.proxy.core.link import PeerGone
 from tollhouse.proxy.core.logs import log_bug
-from tollhouse.proxy.core.messages import BlockedPayers, Jwks, Snapshot
+from tollhouse.proxy.core.messages import BlockedPayers, Snapshot
 from tollhouse.proxy.core.metrics import Tally
 from tollhouse.proxy.core.shares.alerts import report_shares
 from tollhouse.proxy.core.tasks import finish
 from tollhouse.proxy.core.worker import WorkerControl
 from tollhouse.proxy.evidence.identity import Identity
 from tollhouse.proxy.evidence.leaves import LeafIssuer
+from tollhouse.tokens.signatures import Jwks
 
 Result = TypeVar("Result")
 Dismiss = Callable[[], Awaitable[None]]  # returns once that worker has ended

@@ -17,12 +17,13 @@ from tollhouse.attestation.sealed.voucher import (
     read_voucher,
     workload_digest,
 )
-from tollhouse.proxy.auth.tokens import KeySet, is_subject
 from tollhouse.proxy.core.errors import Refusal, method_not_allowed, retry_after
 from tollhouse.proxy.core.exchange import Reply, Request, send_json
 from tollhouse.proxy.core.hub import RateLimiter, Sessions
 from tollhouse.proxy.core.messages import Session
 from tollhouse.proxy.protocols.sealed.hosts import Host
+from tollhouse.tokens.identity import is_subject
+from tollhouse.tokens.signatures import KeySet
 from tollhouse.wire.headers import JSON, NO_STORE
 from tollhouse.wire.sizes import KIB
 

@@ -20,7 +20,7 @@ from tollhouse.attestation.sealed.channel import (
     read_envelope,
 )
 from tollhouse.attestation.sealed.session_key import SESSION_KEY_PATH
-from tollhouse.proxy.auth.tokens import Tokens, bearer
+from tollhouse.proxy.auth.tokens import Tokens
 from tollhouse.proxy.backends.wasm.backend import WasmTarget
 from tollhouse.proxy.config.settings import Limits
 from tollhouse.proxy.core.apps import App
@@ -36,6 +36,7 @@ from tollhouse.proxy.protocols.sealed.hosts import Host, Hosts
 from tollhouse.proxy.protocols.sealed.repeats import once_by_content, once_by_id
 from tollhouse.proxy.protocols.sealed.reply import SealedReply
 from tollhouse.proxy.protocols.sealed.table import unknown_session
+from tollhouse.tokens.identity import bearer
 
 _SEALED_TYPE = SINGLE_TYPE.encode()
 _SCHEME = SCHEME.lower().encode()

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tollhouse.proxy.auth import tokens as module
 from tollhouse.proxy.auth.tokens import Tokens
 from tollhouse.proxy.config.settings import Auth
+from tollhouse.tokens import signatures
 
 
 @pytest.mark.parametrize(
@@ -14,7 +14,7 @@ from tollhouse.proxy.config.settings import Auth
 )
 async def test_a_misshapen_one_is_never_decoded(monkeypatch, token):
     tokens = Tokens(Auth("https://id.example"), 10, refresh=None)
-    monkeypatch.setattr(module, "jwt", None)
-    monkeypatch.setattr(module, "base64", None)
+    monkeypatch.setattr(signatures, "jwt", None)
+    monkeypatch.setattr(signatures, "_jws", None)
     assert await tokens.verify(token) is None
     assert tokens.must_withhold(token) == (token.count(b".eA") > 1)

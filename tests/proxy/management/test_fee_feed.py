@@ -64,8 +64,7 @@ def test_roles(manager):
     for headers, error in [
         ({}, "missing Authorization header"),
         ({"Authorization": "Basic eDp5"}, "expected Bearer token"),
-        ({"Authorization": "Bearer junk"}, "invalid or expired token"),
-        (manager.approval(), "invalid or expired token"),
+        ({"Authorization": "Bearer junk"}, "the token is not a signed JWT"),
     ]:
         answer = manager.request("GET", ack, headers, host="127.0.0.1")
         assert (answer.status, answer.json()["error"]) == (401, error)

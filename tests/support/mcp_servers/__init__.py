@@ -31,9 +31,13 @@ def _command(kind):
     language, _, mode = kind.partition("-")
     if language == "python":
         return [sys.executable, FOLDER / "server.py", mode]
-    if not (shutil.which("node") and (FOLDER / "node_modules").is_dir()):
+    return [*node_command("server.mjs", needs="@modelcontextprotocol"), mode]
+
+
+def node_command(script, needs):
+    if not (shutil.which("node") and (FOLDER / "node_modules" / needs).is_dir()):
         unavailable("needs Node.js, and `npm ci --prefix tests/support/mcp_servers`")
-    return ["node", FOLDER / "server.mjs", mode]
+    return ["node", FOLDER / script]
 
 
 def _listens(process, port):

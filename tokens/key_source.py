@@ -1,16 +1,16 @@
-"""Fetches the keys of the token issuer and the wallet provider. Runs in the hub."""
+"""Fetches the keys of a token issuer or a wallet provider, and keeps them fresh."""
 
 import asyncio
 import time
 from collections.abc import Callable
+from typing import Protocol
 
 import aiohttp
 import msgspec
 
-from tollhouse.proxy.config.file import key_url_problem
-from tollhouse.proxy.core.logs import log
-from tollhouse.proxy.core.messages import Jwks
-from tollhouse.wire.sizes import MIB
+from tollhouse.tokens.discovery import discover, fetch, url_problem
+from tollhouse.tokens.errors import Unusable
+from tollhouse.tokens.signatures import Jwks, read_key, signs
 
 _LEAST_GAP_SECONDS = 10  # so that tokens with random key ids cannot flood the issuer
 _GAP_WITHOUT_KEYS_SECONDS = 1  # the issuer may simply have started after us
@@ -18,17 +18,12 @@ _FETCH_SECONDS = 5
 _STALE_SECONDS = 3600  # how long keys outlive their refresh while the issuer is down
 
 
-class _Discovery(msgspec.Struct):
-    issuer: str
-    jwks_uri: str
+class Log(Protocol):
+    def __call__(self, event: str, **fields: object) -> None: ...
 
 
 class _KeySet(msgspec.Struct):
     keys: Jwks
-
-
-class _Unusable(Exception):
-    pass
 
 
 class KeySource:
@@ -38,14 +33,16 @@ class KeySource:
         self,
         url: str,
         changed: Callable[[], None],
+        log: Log,
         *,
-        discover: bool,
-        fresh_seconds: float,
+        discover: bool = True,  # otherwise `url` is that of the keys themselves
+        fresh_seconds: float = 300,
         development: bool,
     ) -> None:
         self.keys: Jwks = []
         self._url = url
         self._changed = changed
+        self._log = log
         self._discover = discover
         self._fresh_seconds = fresh_seconds
         self._development = development
@@ -71,8 +68,8 @@ class KeySource:
             keys = await self._download()
             self._fresh_until = time.monotonic() + self._fresh_seconds
             gap = _LEAST_GAP_SECONDS
-        except (aiohttp.ClientError, OSError, ValueError, RecursionError, _Unusable) as error:
-            log("signing_keys_unavailable", url=self._url, error=str(error) or "timed out")
+        except (Unusable, TimeoutError) as error:
+            self._log("signing_keys_unavailable", url=self._url, error=str(error) or "timed out")
             gap = _LEAST_GAP_SECONDS if self._fresh_until else _GAP_WITHOUT_KEYS_SECONDS
             if time.monotonic() > self._fresh_until + _STALE_SECONDS:
                 keys = []
@@ -80,29 +77,21 @@ class KeySource:
         if keys != self.keys:
             self.keys = keys
             self._changed()
+            self._log_unusable()
+
+    def _log_unusable(self) -> None:
+        for jwk in filter(signs, self.keys):
+            try:
+                read_key(jwk)
+            except Unusable as error:
+                named = {name: jwk[name] for name in ("kid", "kty", "crv", "alg") if name in jwk}
+                self._log("signing_key_unusable", url=self._url, error=str(error), **named)
 
     async def _download(self) -> Jwks:
         async with asyncio.timeout(_FETCH_SECONDS), aiohttp.ClientSession() as session:
             url = self._url
             if self._discover:
-                body = await _get(session, f"{url.rstrip('/')}/.well-known/openid-configuration")
-                found = msgspec.json.decode(body, type=_Discovery)
-                # OpenID Connect Discovery 1.0, section 4.3.
-                if found.issuer != url:
-                    raise _Unusable(f'it calls itself "{found.issuer}"; `auth.issuer` must match')
-                url = found.jwks_uri
-                if problem := key_url_problem(url, development=self._development):
-                    raise _Unusable(f"its jwks_uri {problem}")
-            return msgspec.json.decode(await _get(session, url), type=_KeySet).keys
-
-
-async def _get(session: aiohttp.ClientSession, url: str) -> bytes:
-    async with session.get(url, allow_redirects=False) as response:
-        if response.status != 200:
-            raise _Unusable(f"{url} answered {response.status}")
-        body = b""
-        async for piece in response.content.iter_any():
-            body += piece
-            if len(body) > MIB:
-                raise _Unusable(f"{url} sent more than 1 MiB")
-        return body
+                url = (await discover(session, url)).jwks_uri
+                if problem := url_problem(url, development=self._development):
+                    raise Unusable(f"its jwks_uri {problem}")
+            return (await fetch(session, url, _KeySet)).keys

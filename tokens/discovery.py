@@ -1,0 +1,73 @@
+"""Asks an issuer where its keys and endpoints are."""
+
+import ipaddress
+from typing import TypeVar
+from urllib.parse import urlsplit
+
+import aiohttp
+import msgspec
+
+from tollhouse.tokens.errors import Unusable
+from tollhouse.wire.sizes import MIB
+
+Document = TypeVar("Document")
+
+
+class Discovery(msgspec.Struct, frozen=True):
+    issuer: str
+    jwks_uri: str
+    authorization_endpoint: str | None = None
+    token_endpoint: str | None = None
+    device_authorization_endpoint: str | None = None
+    revocation_endpoint: str | None = None
+    token_endpoint_auth_methods_supported: tuple[str, ...] | None = None
+
+
+async def discover(session: aiohttp.ClientSession, issuer: str) -> Discovery:
+    """Raises Unusable."""
+    url = f"{issuer.rstrip('/')}/.well-known/openid-configuration"
+    found = await fetch(session, url, Discovery)
+    if found.issuer != issuer:  # OpenID Connect Discovery 1.0, section 4.3
+        raise Unusable(f'it calls itself "{found.issuer}"; the issuer must be named exactly so')
+    return found
+
+
+async def fetch(session: aiohttp.ClientSession, url: str, shape: type[Document]) -> Document:
+    """Raises Unusable."""
+    try:
+        async with session.get(url, allow_redirects=False) as response:
+            if response.status != 200:
+                raise Unusable(f"{url} answered {response.status}")
+            return msgspec.json.decode(await read_limited(response), type=shape)
+    except (aiohttp.ClientError, OSError, ValueError, RecursionError) as error:
+        raise Unusable(str(error) or "timed out") from None
+
+
+async def read_limited(response: aiohttp.ClientResponse) -> bytes:
+    body = b""
+    async for piece in response.content.iter_any():
+        body += piece
+        if len(body) > MIB:
+            raise Unusable(f"{response.url} sent more than 1 MiB")
+    return body
+
+
+def url_problem(url: str, *, development: bool = False) -> str | None:
+    """Why an issuer may not be reached at `url`: whoever alters its answers can forge payers."""
+    try:
+        parts = urlsplit(url)
+        host = parts.hostname
+    except ValueError:
+        host = None
+    if not host or parts.scheme not in ("http", "https"):
+        return f'must be a URL such as "https://id.example", not "{url}"'
+    if parts.scheme == "http" and not development and not _is_loopback(host):
+        return "must use https, unless it is on loopback"
+    return None
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
