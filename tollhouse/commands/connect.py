@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import ipaddress
 import socket
 
 import click
@@ -14,26 +13,12 @@ from tollhouse.client.messages import split_url
 from tollhouse.client.options import Settings
 from tollhouse.client.sdks.forwarder import Charge, Forwarder
 from tollhouse.commands.display import echo_fields, printable, showing_failure
+from tollhouse.commands.listening import open_listener
 from tollhouse.commands.options import Connection, connection_options, json_option, max_price_option
 from tollhouse.connect import LocalEndpoint
 from tollhouse.loopback import stop_signal
 from tollhouse.manifest.money import in_both_units
 from tollhouse.wire.price import usage_text
-
-
-def _listener(address: str) -> socket.socket:
-    host, _, port = address.rpartition(":")
-    try:
-        ip = ipaddress.ip_address("127.0.0.1" if host in ("", "localhost") else host.strip("[]"))
-        if ip.is_loopback:
-            family = socket.AF_INET6 if ip.version == 6 else socket.AF_INET
-            return socket.create_server((str(ip), int(port)), family=family)
-    except OSError as error:
-        raise click.ClickException(f"cannot listen on {address}: {error.strerror}") from None
-    except (ValueError, OverflowError):
-        pass
-    why = 'it must be a loopback address, such as "127.0.0.1:8400", since nothing encrypts it'
-    raise click.BadParameter(why, param_hint="--listen")
 
 
 @click.command()
@@ -60,7 +45,8 @@ def command(
     """
     total = Budget(budget)
     settings = connection.settings | Settings(consent=Consent(max_price=max_price, budget=total))
-    with _listener(listen) as listener, showing_failure(as_json):
+    listener = open_listener(listen, why_only_loopback="since nothing encrypts it")
+    with listener, showing_failure(as_json):
         forwarder = Forwarder(url, functools.partial(_log_charge, total), **settings)
         uvloop.run(_run(forwarder, listener, split_url(url)[1].rstrip("/"), as_json))
 

@@ -1,93 +1,36 @@
 """The ledger's commands that settle fees."""
 
-import logging
-import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 
 import click
-import prometheus_client
 
 from tollhouse.commands.display import printable
 from tollhouse.commands.ledger.opening import open_ledger
 from tollhouse.commands.ledger.output import json_option, print_json
-from tollhouse.commands.options import Connection, connection_options
-from tollhouse.ledger import Puller
-from tollhouse.ledger.feed import MAX_PAGE
-from tollhouse.ledger.puller import INTERVAL
+from tollhouse.commands.ledger.pulling import (
+    Pulling,
+    diagnostics,
+    pulling_options,
+    until_interrupted,
+)
 
 group = click.Group()
-
-
-class _Diagnostics(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        click.echo(printable(record.getMessage()), err=True)
-
-
-@contextmanager
-def _diagnostics() -> Iterator[None]:
-    logger, handler = logging.getLogger("tollhouse.ledger"), _Diagnostics()
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-
-
-def _serve_metrics(puller: Puller, address: str) -> None:
-    host, _, port = address.rpartition(":")
-    host = host or "127.0.0.1"
-    try:
-        server, _ = prometheus_client.start_http_server(
-            int(port), host.strip("[]"), registry=puller.metrics.registry
-        )
-    except (ValueError, OverflowError, OSError) as error:
-        raise click.ClickException(f"cannot serve metrics on {address!r}: {error}") from None
-    click.echo(f"Metrics are at http://{host}:{server.server_port}/metrics", err=True)
 
 
 @group.command()
 @click.argument("urls", metavar="URL...", nargs=-1, required=True)
 @click.option("--once", is_flag=True, help="Settle what is waiting, then exit.")
-@click.option(
-    "--interval",
-    type=click.FloatRange(0.01, 3600),
-    default=INTERVAL,
-    show_default=True,
-    help="Seconds between pulls from a quiet manager.",
-)
-@click.option(
-    "--page-size",
-    type=click.IntRange(1, MAX_PAGE),
-    default=MAX_PAGE,
-    show_default=True,
-    help="The most fees in one pull.",
-)
-@click.option("--metrics", metavar="[HOST:]PORT", help="Serve Prometheus metrics here.")
 @json_option
-@connection_options
-def settle(
-    urls: tuple[str, ...],
-    once: bool,
-    interval: float,
-    page_size: int,
-    metrics: str | None,
-    as_json: bool,
-    connection: Connection,
-) -> None:
+@pulling_options
+def settle(urls: tuple[str, ...], once: bool, as_json: bool, pulling: Pulling) -> None:
     """Pull fees from managers, settle them, and tell the managers what payers can spend."""
-    with open_ledger() as ledger, _diagnostics():
-        puller = Puller(ledger, urls, connection.client, page_size=page_size)
-        if metrics is not None:
-            _serve_metrics(puller, metrics)
+    with open_ledger() as ledger, diagnostics():
+        puller = pulling.puller(ledger, urls)
         if once:
             results = puller.once()
         else:
-            signal.signal(signal.SIGTERM, signal.default_int_handler)
-            with suppress(KeyboardInterrupt):
-                puller.run(threading.Event(), interval)
+            with until_interrupted():
+                puller.run(threading.Event(), pulling.interval)
             results = puller.results
     if as_json:
         print_json([vars(result) for result in results])
