@@ -1,6 +1,7 @@
 """Works out who sent a request, and which of their credentials the app may see."""
 
-from tollhouse.proxy.auth.tokens import Token, Tokens
+from tollhouse.proxy.core.messages import ApiKey
+from tollhouse.proxy.auth.tokens import BadKey, Token, Tokens
 from tollhouse.proxy.core.apps import App
 from tollhouse.proxy.core.caller import Caller
 from tollhouse.proxy.core.exchange import Request
@@ -25,6 +26,8 @@ async def authenticate(request: Request, app: App, tokens: Tokens) -> tuple[Call
         if token and token.platform:
             caller.platform = token.claims
             caller.payer, caller.cannot_pay = token.claims.subject, token.cannot_pay
+        elif token and token.api_key:
+            _pay_by_key(caller, token.api_key, app)
         else:
             if token:
                 caller.bad_token = tokens.wrong_audience
@@ -33,20 +36,26 @@ async def authenticate(request: Request, app: App, tokens: Tokens) -> tuple[Call
 
     if (value := fields.get(b"x-app-auth")) is not None:
         token = await _verified(value, tokens, caller)
-        if token and token.platform and bearer(fields.get(b"authorization", b"")) is None:
+        in_its_place = bearer(fields.get(b"authorization", b"")) is None
+        if token and token.platform and in_its_place:
             caller.payer, caller.cannot_pay = token.claims.subject, token.cannot_pay
+        elif token and token.api_key and in_its_place:
+            _pay_by_key(caller, token.api_key, app)
         elif token and not token.platform:
             caller.bad_token = caller.bad_token or tokens.wrong_audience
         tool = tool or _for_this_app(token, app)
         lines += _unless_withheld(request, b"x-app-auth", token, tokens)
 
+    # Nobody pays in place of a refused key, since whoever sent it meant to be bound by it.
+    may_stand_in = caller.payer is None and caller.key_fault is None
     if tool:
         caller.asserted, caller.via = tool.claims.subject, tool.via
-        if caller.payer is None:
+        if may_stand_in:
             caller.payer, caller.cannot_pay = caller.asserted, tool.cannot_pay
     elif request.subject:
         caller.asserted = request.subject
-        caller.payer = caller.payer or (request.subject if request.subject_pays else None)
+        if may_stand_in and request.subject_pays:
+            caller.payer = request.subject
 
     if value := fields.get(b"sec-websocket-protocol"):
         items = value.split(b",", _MOST_SUBPROTOCOLS)
@@ -59,9 +68,18 @@ async def authenticate(request: Request, app: App, tokens: Tokens) -> tuple[Call
 async def _verified(sent: bytes, tokens: Tokens, caller: Caller) -> Token | None:
     try:
         return await tokens.check(sent)
+    except BadKey as error:
+        caller.key_fault = error.fault
     except BadToken as error:
         caller.bad_token = caller.bad_token or str(error)
-        return None
+    return None
+
+
+def _pay_by_key(caller: Caller, key: ApiKey, app: App) -> None:
+    if key.apps is None or app.name in key.apps:
+        caller.payer, caller.api_key = key.subject, key.id
+    else:
+        caller.key_fault = "key_not_for_app"
 
 
 def _for_this_app(token: Token | None, app: App) -> Token | None:

@@ -1,4 +1,4 @@
-"""Remembers verified tokens, and recognises those that an app must not see."""
+"""Remembers verified tokens and API keys, and recognises those that an app must not see."""
 
 import re
 import time
@@ -9,7 +9,9 @@ from typing import Any
 import msgspec
 
 from tollhouse.proxy.config.settings import Auth
-from tollhouse.proxy.core.caller import Claims
+from tollhouse.proxy.core.caller import Claims, KeyFault
+from tollhouse.proxy.core.messages import ApiKey
+from tollhouse.wire.api_keys import MUCH_OF_A_SECRET, hash_of
 from tollhouse.tokens.errors import BadToken
 from tollhouse.tokens.identity import (
     Identity,
@@ -39,20 +41,33 @@ class Token:
     via: str  # for a tool token, the client that acts for the subject
     withheld: bool
     cannot_pay: str  # why, if it lacks the scope that paying needs
+    api_key: ApiKey | None = None  # if it is one. It is then neither a platform nor a tool token.
+
+
+class BadKey(BadToken):
+    def __init__(self, fault: KeyFault) -> None:
+        super().__init__("the API key names nobody")
+        self.fault = fault
 
 
 class Tokens:
-    def __init__(self, auth: Auth, capacity: int, refresh: Callable[[], Awaitable[None]]) -> None:
+    def __init__(self, auth: Auth, capacity: int, refresh: Callable[[], Awaitable[None]], find_api_key: Callable[[str], Awaitable[ApiKey | None]]) -> None:
         self.keys = KeySet(refresh)
         self.wrong_audience = wrong_audience(auth)
         self._lacks_scope = f"the token lacks the scope {auth.pay_scope}, which paying needs"
         self._auth = auth
         self._capacity = capacity
+        self._find_api_key = find_api_key
         self._verified: dict[bytes, Token] = {}
+        self._forgettings = 0
 
     def replace_keys(self, jwks: Jwks) -> None:
         self.keys.replace(jwks)
         self._verified.clear()  # the key that signed one may have been withdrawn
+
+    def forget_api_keys(self) -> None:
+        self._forgettings += 1
+        self._verified = {sent: each for sent, each in self._verified.items() if not each.api_key}
 
     def remembered(self, authorization: bytes) -> Token | None:
         """By the usual spelling of a whole header, which is then never taken apart."""
@@ -70,8 +85,12 @@ class Tokens:
         """Raises BadToken."""
         if found := self.remembered(authorization := b"Bearer " + token):
             return found
-        found = self._judge(await identify(token, self.keys, self._auth))
-        if len(token) <= _MAX_CACHED_TOKEN_BYTES:
+        forgettings = self._forgettings
+        if MUCH_OF_A_SECRET.match(token):
+            found = _as_token(await self._find_api_key(hash_of(token)))
+        else:
+            found = self._judge(await identify(token, self.keys, self._auth))
+        if len(token) <= _MAX_CACHED_TOKEN_BYTES and forgettings == self._forgettings:
             if len(self._verified) >= self._capacity:
                 # The older half goes at once: evicting from the front of a dict one by one is slow.
                 kept = list(self._verified.items())[(self._capacity + 1) // 2 :]
@@ -102,6 +121,8 @@ class Tokens:
 
     def must_withhold(self, header_value: bytes) -> bool:
         """Whether the value holds a token that an app could spend, valid just now or not."""
+        if MUCH_OF_A_SECRET.search(header_value):
+            return True
         segments = _SEGMENT.findall(header_value)
         return len(segments) > _MOST_SEGMENTS or any(map(self._spends, map(claims_in, segments)))
 
@@ -113,6 +134,13 @@ class Tokens:
             or ("act" in claims and any(name.startswith("app:") for name in named))
             or (claims.get("iss") == self._auth.issuer and is_for_platform(claims, self._auth))
         )
+
+
+def _as_token(key: ApiKey | None) -> Token:
+    if key is None or time.time() >= key.expires:
+        raise BadKey("key_expired" if key else "key_unknown")
+    claims = Claims(key.subject, frozenset())
+    return Token(claims, key.expires, False, None, "", withheld=True, cannot_pay="", api_key=key)
 
 
 def _acting_client(claims: dict[str, Any]) -> object:

@@ -72,6 +72,7 @@ class Calls:
         caller, credentials = await authenticate(request, app, self._tokens)
         context = request.context
         context.payer, context.asserted = caller.payer, caller.asserted
+        context.api_key = caller.api_key
         request.peer.count_as(caller.payer)
         price = route.price_for(request.method)
         try:
@@ -121,23 +122,23 @@ class Calls:
         recorder, context = self._recorder, request.context
         if not recorder.take_slot(app.name):
             await recorder.reserve(app.name, recall=caller.payer is not None)
-        approved, held = None, 0
+        approved = None
         try:
             if not (due and due.free_for_wallet and await self._is_wallet(request)):
                 payer = gate.payer_of(app, listed, caller, self.blocked, self._top_up_url)
-                hold = gate.hold_for(app, due, payer, recorder.terms)
-                if hold and not recorder.credit.take(payer, hold):
-                    await self._borrow(payer, hold)
-                context.held = held = hold
+                for hold in gate.holds_for(app, due, payer, caller.api_key, recorder.terms):
+                    if not recorder.credit.take(*hold):
+                        await self._borrow(*hold)
+                    context.holds += (hold,)
                 approved = gate.consent(listed, due, request)
         finally:
             if approved is None:
-                recorder.release(app.name, caller.payer, held)
+                recorder.release(app.name, context.holds)
         return approved
 
-    async def _borrow(self, payer: str, credits: int) -> None:
-        if missing := await self._recorder.credit.borrow_and_take(payer, credits):
-            raise gate.out_of_credit(missing, self._top_up_url)
+    async def _borrow(self, name: str, credits: int) -> None:
+        if missing := await self._recorder.credit.borrow_and_take(name, credits):
+            raise gate.short_of(name, missing, self._top_up_url)
 
     async def _is_wallet(self, request: Request) -> bool:
         if self._wallet_keys is None:

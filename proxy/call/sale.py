@@ -55,6 +55,7 @@ class Seller:
         context, fields = request.context, request.fields
         call_id, time = next(self._call_ids), context.record.time
         fee = Fee(app.name, tool, call_id, payer, 0, time, app.image_digest, self._issuer)
+        fee.api_key = context.api_key
         manifest_hash = app.workload.manifest_hash
         outcome = Outcome()
         keyed: KeyedCall | None = None
@@ -132,9 +133,9 @@ class Seller:
     def _record(self, fee: Fee, context: Context) -> None:
         if fee.credits:
             context.record.credits = fee.credits
-            self._recorder.record(fee, context.held)
+            self._recorder.record(fee, context.holds)
         else:
-            self._recorder.release(fee.app, fee.caller_sub, context.held)
+            self._recorder.release(fee.app, context.holds)
 
 
 async def _dispatch(

@@ -1,8 +1,11 @@
 """Who sent a request."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import msgspec
+
+KeyFault = Literal["key_unknown", "key_expired", "key_not_for_app"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,3 +24,5 @@ class Caller(msgspec.Struct, gc=False):
     via: str = ""
     bad_token: str = ""  # why a token that was sent is not a platform token
     cannot_pay: str = ""  # why the payer's token may not spend
+    api_key: str | None = None  # the id of the key that names the payer
+    key_fault: KeyFault | None = None  # why the key that was sent names nobody

@@ -4,6 +4,7 @@ Every protocol (plain HTTP, sealed sessions, MCP) turns its input into a Request
 Reply, and every runtime turns a Request into an Answer. So one gate serves them all.
 """
 
+from tollhouse.proxy.core.messages import Holds
 import io
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -58,10 +59,11 @@ class Context(msgspec.Struct):
     # Whose bytes these are: a connection or a sealed session. None if a gateway mixes strangers'.
     sender: object
     payer: str | None = None
+    api_key: str | None = None  # the id of the key that names the payer
     asserted: str | None = None  # the user whom the app is told of, who need not be the payer
     price: Price | None = None  # once the payer has approved it
     meter: Meter | None = None  # during the dispatch, if that price depends on the answer
-    held: int = 0  # of the payer's credit
+    holds: Holds = ()
     outlives_caller: bool = False  # if so, the call is not cancelled when the caller leaves
     # If set, it is told the payer before a paid call is dispatched, and may raise Refusal.
     check_payer: Callable[[str], Awaitable[None]] | None = None

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from tollhouse.proxy.core.apps import Target
 from tollhouse.proxy.core.messages import (
+    ApiKey,
     Claim,
     KeyEnding,
     KeyHolder,
@@ -89,6 +90,8 @@ class Sessions(Protocol):
 class HubControl(Protocol):
     async def refresh_keys(self, name: str) -> None:
         """Fetches the signing keys of the "issuer" or the "wallet" provider, if that is due."""
+
+    async def find_api_key(self, key_hash: str) -> ApiKey | None: ...
 
     async def configured(self, name: str, instance: str) -> None:
         """That start of that app has accepted its owner's configuration."""

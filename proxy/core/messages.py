@@ -37,7 +37,23 @@ class Terms:
 
 class Loanable(Enum):
     SLOTS = auto()  # room for one fee each, by app
-    CREDIT = auto()  # by payer
+    CREDIT = auto()  # by payer, or by the name of an API key's cap
+
+
+Holds = tuple[tuple[str, int], ...]  # the credit that one call holds, under each such name
+
+# No subject has it. So a cap is counted, lent and held just as a payer's credit is.
+CAP_MARK = "\n"
+
+
+class ApiKey(msgspec.Struct, frozen=True, gc=False):
+    """Part of the fee store's format."""
+
+    id: str
+    hash: str
+    subject: str
+    expires: int  # Unix time
+    apps: tuple[str, ...] | None  # None for any
 
 
 class Fee(msgspec.Struct, gc=False, omit_defaults=True):
@@ -52,6 +68,7 @@ class Fee(msgspec.Struct, gc=False, omit_defaults=True):
     image_digest: str
     issuer: str
     usage: Usage | None = None  # of a metered price
+    api_key: str | None = None  # the id of the key that paid
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,15 +79,19 @@ class FeeBatch:
     count: int
     credits: int
     events: str
-    by_payer: dict[str, int]  # their credits
+    by_payer: dict[str, int]  # their credits, and under their caps' names those of API keys
 
     @staticmethod
     def of(fees: list[Fee]) -> "FeeBatch":
         credits: dict[str, int] = {}
         for fee in fees:
             credits[fee.caller_sub] = credits.get(fee.caller_sub, 0) + fee.credits
-        events = msgspec.json.encode(fees).decode()
-        return FeeBatch(fees[0].app, len(fees), sum(credits.values()), events, credits)
+        total = sum(credits.values())
+        for fee in fees:
+            if fee.api_key:
+                cap = CAP_MARK + fee.api_key
+                credits[cap] = credits.get(cap, 0) + fee.credits
+        return FeeBatch(fees[0].app, len(fees), total, msgspec.json.encode(fees).decode(), credits)
 
 
 class KeyName(msgspec.Struct, gc=False):

@@ -18,6 +18,8 @@ class WorkerControl(Protocol):
 
     async def set_blocked(self, blocked: BlockedPayers) -> None: ...
 
+    async def forget_api_keys(self) -> None: ...
+
     async def take_tally(self) -> tuple[Tally, int]:
         """What has been counted since the last call, and the connections now open."""
 

@@ -6,7 +6,8 @@ from sqlite3 import Connection
 
 import msgspec
 
-from tollhouse.proxy.core.messages import Terms
+from tollhouse.proxy.core.messages import CAP_MARK, ApiKey, Terms
+from tollhouse.proxy.fees import api_keys
 from tollhouse.proxy.fees.database import read_state, write_state
 from tollhouse.proxy.fees.unsettled import STORED, Unsettled, last_seq, owners
 from tollhouse.wire.balances import Copy, Update
@@ -37,6 +38,13 @@ class Reader:
 class Applied:
     poorer: list[str]  # payers who can spend less than before
     changes_all: bool  # so may any other
+    changes_keys: bool  # an API key may be good no longer
+
+
+def _figure(payer: str) -> str:
+    """As SQL. A payer who has not been named has the overdraft, and a cap has nothing."""
+    return f"""coalesce((SELECT spendable FROM balances WHERE payer = {payer}),
+        CASE WHEN substr({payer}, 1, 1) = '{CAP_MARK}' THEN 0 ELSE :default END)"""
 
 
 def _progress(connection: Connection) -> _Progress:
@@ -56,10 +64,8 @@ def spendable(
     if progress.issuer != issuer:
         return [None] * len(payers)
     [found] = connection.execute(
-        f"""SELECT json_group_object(value, CAST(
-                coalesce((SELECT spendable FROM balances WHERE payer = value), :default)
-                - ({STORED})
-            AS INTEGER)) FROM json_each(:payers)""",
+        f"""SELECT json_group_object(value, CAST({_figure("value")} - ({STORED}) AS INTEGER))
+            FROM json_each(:payers)""",
         {"payers": msgspec.json.encode(payers).decode(), "default": progress.default_overdraft},
     ).fetchone()
     by_payer, recent = (
@@ -67,6 +73,12 @@ def spendable(
         fees.recent(connection, payers),
     )
     return [by_payer[payer] - owed for payer, owed in zip(payers, recent, strict=True)]
+
+
+def find_api_keys(connection: Connection, hashes: list[str], issuer: str) -> list[ApiKey | None]:
+    if _progress(connection).issuer != issuer:  # their subjects are someone else's
+        return [None] * len(hashes)
+    return api_keys.find(connection, hashes)
 
 
 def terms(connection: Connection, issuer: str) -> Terms:
@@ -101,14 +113,15 @@ def apply(
     if update.first:
         progress.generation += 1
         progress.replacing = True
-    poorer = _store_figures(connection, progress, update.spendable)
+    poorer = _store_figures(connection, progress, update.spendable | api_keys.caps(update.api_keys))
+    changes_keys = api_keys.store(connection, update.api_keys)
     changes_all = update.last and _finish(connection, progress, reader, update)
     if update.last:
         fees.start(connection)
     progress.cursor = update.cursor
     progress.included = copy.acknowledged if update.last else None
     _save(connection, progress)
-    return Applied(poorer, changes_all)
+    return Applied(poorer, changes_all, changes_keys or changes_all)
 
 
 def _store_figures(
@@ -122,8 +135,7 @@ def _store_figures(
     poorer = "[]"
     if progress.heard:
         [poorer] = connection.execute(
-            """SELECT json_group_array(key) FROM json_each(:figures) WHERE value <
-                   coalesce((SELECT spendable FROM balances WHERE payer = key), :default)
+            f"""SELECT json_group_array(key) FROM json_each(:figures) WHERE value < {_figure("key")}
                    - coalesce((SELECT credits FROM acknowledged WHERE payer = key), 0)""",
             given,
         ).fetchone()
@@ -143,6 +155,7 @@ def _finish(connection: Connection, progress: _Progress, reader: Reader, update:
     connection.execute("DELETE FROM acknowledged")
     if progress.replacing:
         connection.execute("DELETE FROM balances WHERE generation < ?", (progress.generation,))
+        api_keys.drop_the_capless(connection)
     if new:
         connection.execute("DELETE FROM owners")
         connection.executemany("INSERT INTO owners VALUES (?, ?)", update.owners.items())
@@ -153,6 +166,6 @@ def _finish(connection: Connection, progress: _Progress, reader: Reader, update:
 
 def forget(connection: Connection, fees: Unsettled) -> None:
     fees.stop(connection)
-    for table in ("balances", "owners"):
+    for table in ("balances", "owners", "api_keys"):
         connection.execute(f"DELETE FROM {table}")
     _save(connection, _Progress())

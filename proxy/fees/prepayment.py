@@ -2,21 +2,24 @@
 
 import asyncio
 import secrets
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.logs import log
-from tollhouse.proxy.core.messages import Terms
+from tollhouse.proxy.core.messages import ApiKey, Terms
 from tollhouse.proxy.fees import balances
 from tollhouse.proxy.fees.store import FeeStore
 from tollhouse.wire.balances import Copy, Update
 
 
 class Prepayment:
-    def __init__(self, store: FeeStore, required: bool) -> None:
+    def __init__(self, store: FeeStore, required: bool, forget_api_keys: Callable[[], Awaitable[None]]) -> None:
+        self._forget_api_keys = forget_api_keys
         self._store = store
         self._required = required
         self._reader = balances.Reader(store.issuer, secrets.token_hex(8))
+        self._find = partial(balances.find_api_keys, issuer=store.issuer)
         self._changing = asyncio.Lock()
 
     async def enforce(self) -> None:
@@ -29,8 +32,11 @@ class Prepayment:
     async def describe(self, blocked: int = 0) -> Copy:
         return await self._store.read(lambda db: balances.describe(db, self._reader, blocked))
 
+    async def find_api_key(self, key_hash: str) -> ApiKey | None:
+        return await self._store.read_together(self._find, key_hash)
+
     async def update(self, update: Update) -> None:
-        """Once it returns, no worker admits a call on a figure that this has lowered."""
+        """Once it returns, no worker admits a call on a figure or a key that this replaces."""
         async with self._changing:
             fees = self._store.unsettled
             applied = await self._store.write(
@@ -39,6 +45,8 @@ class Prepayment:
             if applied is None:
                 message = "these figures do not follow on from ours: read ours, then the ledger"
                 raise Refusal(409, "stale_version", message)
+            if applied.changes_keys:
+                await self._forget_api_keys()
             if applied.changes_all:
                 await self.enforce()
             else:
@@ -47,4 +55,5 @@ class Prepayment:
     async def forget(self) -> None:
         async with self._changing:
             await self._store.write(partial(balances.forget, fees=self._store.unsettled))
+            await self._forget_api_keys()
             await self.enforce()

@@ -9,6 +9,7 @@ from tollhouse.proxy.core.messages import (
     Content,
     Fee,
     FeeBatch,
+    Holds,
     KeyEnding,
     Loanable,
     Records,
@@ -47,19 +48,19 @@ class FeeRecorder:
         if not self._writable or await self._slots.borrow_and_take(app, 1, recall):
             raise billing_backlog()
 
-    def release(self, app: str, payer: str | None = None, held: int = 0) -> None:
+    def release(self, app: str, holds: Holds = ()) -> None:
         """Gives back a slot, and the credit that was held with it."""
         self._slots.release(app, 1)
-        if payer and held:
-            self.credit.release(payer, held)
+        for name, held in holds:
+            self.credit.release(name, held)
 
-    def record(self, fee: Fee, held: int = 0) -> None:
+    def record(self, fee: Fee, holds: Holds = ()) -> None:
         self._fees[fee.app].append(fee)
-        if held:
-            payer, spent = fee.caller_sub, self._records.credit
-            spent[payer] = spent.get(payer, 0) + fee.credits
-            if held > fee.credits:
-                self.credit.release(payer, held - fee.credits)
+        spent, credits = self._records.credit, fee.credits
+        for name, held in holds:
+            spent[name] = spent.get(name, 0) + credits
+            if held > credits:
+                self.credit.release(name, held - credits)
         if not self._scheduled:
             self._schedule()
 

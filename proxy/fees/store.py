@@ -99,7 +99,7 @@ class FeeStore:
     async def _unspent_credit(self, payer: str) -> int:
         # The database's results arrive in its own order. So, with no other await after this one,
         # each fee that was handed in is in exactly one of the two amounts.
-        stored = await self._or_refuse(self._database.read_together(self._spendable, payer))
+        stored = await self.read_together(self._spendable, payer)
         if stored is None:
             raise awaiting_balances()
         return stored - sum(records.credit.get(payer, 0) for records in self._unstored)
@@ -228,6 +228,9 @@ class FeeStore:
 
     async def write_together(self, work: Batched[Item, Result], item: Item) -> Result:
         return await self._or_refuse(self._database.write_together(work, item))
+
+    async def read_together(self, work: Batched[Item, Result], item: Item) -> Result:
+        return await self._or_refuse(self._database.read_together(work, item))
 
     async def write(self, work: Work[Result]) -> Result:
         return await self._or_refuse(self._database.write(work))

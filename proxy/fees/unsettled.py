@@ -4,6 +4,7 @@ A fee counts against its payer in `queued` while it is in the ring, then in `ack
 figure arrives that was read after its acknowledgement. Each move is part of the transaction that
 causes it, so no crash counts a fee twice or not at all. A row for each fee would cost too much, so
 those after the state's `counted` are summed in memory, and read again after any failure.
+A fee paid with an API key counts in the same way against its cap, as if that were a second payer.
 
 Fees are added up by `total` and `+`, which round past 2^53, as only calls that hold nothing can
 go. `sum` would fail there, and so let an owner's own calls stop the feed.
@@ -15,13 +16,18 @@ from sqlite3 import Connection
 
 import msgspec
 
-from tollhouse.proxy.core.messages import FeeBatch
+from tollhouse.proxy.core.messages import CAP_MARK, FeeBatch
 from tollhouse.proxy.fees.database import Database, read_state, write_state
 
 _MOST_IN_MEMORY = 20_000  # fees
-_FEES_BY_PAYER = """SELECT json_extract(event, '$.caller_sub') AS payer, app,
-    CAST(total(json_extract(event, '$.credits')) AS INTEGER) AS credits
-    FROM fees WHERE seq BETWEEN ? AND ? GROUP BY 1, 2"""
+_FEES_BY_PAYER = f"""SELECT CASE WHEN capped THEN '{CAP_MARK}' || api_key ELSE subject END AS payer,
+        app, CAST(total(amount) AS INTEGER) AS credits
+    FROM (SELECT json_extract(event, '$.caller_sub') AS subject, app,
+            json_extract(event, '$.api_key') AS api_key,
+            total(json_extract(event, '$.credits')) AS amount
+        FROM fees WHERE seq BETWEEN ? AND ? GROUP BY 1, 2, 3),
+        (SELECT false AS capped UNION ALL SELECT true)
+    WHERE NOT capped OR api_key IS NOT NULL GROUP BY 1, 2"""
 _RECENT = """SELECT payers.key AS payer, apps.key AS app, payers.value AS credits
     FROM json_each(?) AS apps, json_each(apps.value) AS payers"""
 _NOT_THE_OWNERS = "(app, payer) NOT IN (SELECT app, payer FROM owners)"

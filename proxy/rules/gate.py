@@ -9,16 +9,21 @@ from tollhouse.manifest.model import Access, Route
 from tollhouse.manifest.price import REQUEST_BYTES, Price
 from tollhouse.manifest.when import Unclear
 from tollhouse.proxy.core.apps import App
-from tollhouse.proxy.core.caller import Caller, Claims
+from tollhouse.proxy.core.caller import Caller, Claims, KeyFault
 from tollhouse.proxy.core.errors import Refusal, retry_after
 from tollhouse.proxy.core.exchange import Request
-from tollhouse.proxy.core.messages import BlockedPayers, Terms
+from tollhouse.proxy.core.messages import CAP_MARK, BlockedPayers, Holds, Terms
 from tollhouse.wire.headers import JSON, is_encoded, render
 from tollhouse.wire.price import price_text
 
 PAYER_REFUSED = "payer_refused"
 _CONTENT_TYPES = (b"content-type", b"content_type")
 _ECHOED_CHARACTERS = 64
+_KEY_FAULTS: dict[KeyFault, str] = {
+    "key_unknown": "the API key is mistyped, revoked, or too new to have reached this manager",
+    "key_expired": "the API key has expired",
+    "key_not_for_app": "the API key is not for this app",
+}
 
 
 def owner_role(
@@ -65,13 +70,17 @@ def authorise(
 
 def _admits(access: Access, caller: Caller) -> bool:
     if access.kind == "authenticated":
-        return caller.platform is not None or caller.asserted is not None
+        return bool(caller.platform or caller.asserted or caller.api_key)
     return caller.platform is not None and not caller.platform.roles.isdisjoint(access.roles)
 
 
 def _why_not(caller: Caller) -> str:
     if caller.platform:
         return "the caller does not have that role"
+    if caller.api_key:
+        return "an API key carries no role"
+    if caller.key_fault:
+        return _KEY_FAULTS[caller.key_fault]
     return _because("no valid platform bearer token in Authorization", caller.bad_token)
 
 
@@ -135,6 +144,8 @@ def payer_of(
 ) -> str:
     payer = caller.payer
     if payer is None or caller.cannot_pay:
+        if caller.key_fault:
+            raise _payer_refused(caller.key_fault, _KEY_FAULTS[caller.key_fault])
         price = listed.text
         message = (
             f"payment required: this call charges {price} and must be attributable to a"
@@ -143,19 +154,33 @@ def payer_of(
         reason = caller.cannot_pay or caller.bad_token
         raise _payment("payer_required", _because(message, reason), price)
     if payer in blocked.payers and blocked.owners.get(app.name) != payer:
-        raise out_of_credit(None, top_up_url)
+        raise short_of(payer, None, top_up_url)
     return payer
 
 
-def hold_for(app: App, due: Price | None, payer: str, terms: Terms) -> int:
-    """The credit that a call must hold before it is dispatched."""
-    return due.most if due and terms.prepaid and terms.owners.get(app.name) != payer else 0
+def holds_for(app: App, due: Price | None, payer: str, api_key: str | None, terms: Terms) -> Holds:
+    """What a call must hold before it is dispatched. A cap bounds even an owner's own calls."""
+    if not due:
+        return ()
+    of_cap = ((CAP_MARK + api_key, due.most),) if api_key else ()
+    pays = terms.prepaid and terms.owners.get(app.name) != payer
+    return (*of_cap, (payer, due.most)) if pays else of_cap
 
 
-def out_of_credit(missing: int | None, top_up_url: str | None) -> Refusal:
+def short_of(name: str, missing: int | None, top_up_url: str | None) -> Refusal:
+    """`name` is that of a hold."""
+    if name.startswith(CAP_MARK):
+        return _payer_refused("key_exhausted", "the API key's cap is used up", missing)
+    why = "the user's credit balance is exhausted"
+    return _payer_refused("no_credit", why, missing, top_up_url)
+
+
+def _payer_refused(
+    reason: str, why: str, missing: int | None = None, top_up_url: str | None = None
+) -> Refusal:
     """It states no price, which a client would take for a request to approve one."""
-    message = "payment required: the user's credit balance is exhausted"
-    details: dict[str, object] = {}
+    message = f"payment required: {why}"
+    details: dict[str, object] = {"reason": reason}
     if missing:
         message += f", {price_text(missing)} short"
         details["missing"] = missing

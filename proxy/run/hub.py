@@ -1,5 +1,6 @@
 """The one owner of all that workers share: fees, keys, quotes, leaves and the loaded apps."""
 
+from tollhouse.proxy.core.messages import ApiKey
 import secrets
 import socket
 import sys
@@ -63,10 +64,10 @@ class Hub:
             HttpTarget(self._address),
         )
         self._tokens = Tokens(
-            config.auth, limits.cached_tokens, partial(self.refresh_keys, "issuer")
+            config.auth, limits.cached_tokens, partial(self.refresh_keys, "issuer"), self.find_api_key
         )
         self._billing = BillingRoutes(store, self.workers)
-        self._prepayment = Prepayment(store, config.fees.prepaid)
+        self._prepayment = Prepayment(store, config.fees.prepaid, self.workers.forget_api_keys)
         routes = (
             *BalanceRoutes(self._prepayment, self.workers).routes(),
             *self._billing.routes(),
@@ -122,6 +123,9 @@ class Hub:
 
     async def refresh_keys(self, name: str) -> None:
         await self._key_sources[name].refresh()
+
+    async def find_api_key(self, key_hash: str) -> ApiKey | None:
+        return await self._prepayment.find_api_key(key_hash)
 
     async def configured(self, name: str, instance: str) -> None:
         await finish(self.launcher.configured(name, instance))

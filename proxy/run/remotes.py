@@ -30,6 +30,7 @@ class RemoteWorkerControl(Remote):
     drain = ask(WorkerControl.drain)
     set_keys = tell(WorkerControl.set_keys)
     set_blocked = ask(WorkerControl.set_blocked)
+    forget_api_keys = ask(WorkerControl.forget_api_keys)
     take_tally = ask(WorkerControl.take_tally)
     start = ask(WorkerControl.start)
     stop = ask(WorkerControl.stop)
@@ -45,6 +46,7 @@ class RemoteBorrower(Remote):
 
 class RemoteHubControl(Remote):
     refresh_keys = ask(HubControl.refresh_keys)
+    find_api_key = ask(HubControl.find_api_key)
     configured = ask(HubControl.configured)
     boot_log = ask(HubControl.boot_log)
     release = ask(HubControl.release)

@@ -36,7 +36,7 @@ class Worker:
         self._observer = Observer(self._tally, config.log.requests)
         self._leaves = Leaves()
         self._tokens = Tokens(
-            config.auth, config.limits.cached_tokens, partial(hub.refresh_keys, "issuer")
+            config.auth, config.limits.cached_tokens, partial(hub.refresh_keys, "issuer"), hub.find_api_key
         )
         self._wallet_keys = KeySet(partial(hub.refresh_keys, "wallet"))
         wallet_keys = self._wallet_keys if config.auth.wallet_provider else None
@@ -100,6 +100,9 @@ class Worker:
 
     async def set_blocked(self, blocked: BlockedPayers) -> None:
         self._calls.blocked = blocked
+
+    async def forget_api_keys(self) -> None:
+        self._tokens.forget_api_keys()
 
     async def take_tally(self) -> tuple[Tally, int]:
         self._observer.flush()

@@ -120,6 +120,9 @@ class WorkerGroup:
             await self._change_all(lambda worker: worker.set_blocked(blocked))
             self.blocked = blocked
 
+    async def forget_api_keys(self) -> None:
+        await self.each(lambda worker: worker.forget_api_keys())
+
     async def count(self) -> tuple[Tally, list[int]]:
         report_shares(self._tally)
         return self._tally, await self.each(self.gather_tally)

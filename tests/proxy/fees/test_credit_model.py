@@ -57,7 +57,7 @@ class World:
     async def start(self):
         self.store = FeeStore(self.folder / "fees.db", 10_000, Limits(), ISSUER)
         await self.store.open()
-        self.prepayment = Prepayment(self.store, required=False)
+        self.prepayment = Prepayment(self.store, False, lambda: asyncio.sleep(0))
         await self.prepayment.enforce()
         self.workers, self.holds = {}, []
         for number in range(3):
@@ -118,8 +118,9 @@ class World:
     async def end(self):
         for _ in range(min(3, len(self.holds))):
             number, app, payer, held = self.holds.pop(self.random.randrange(len(self.holds)))
+            holds = ((payer, held),) if held else ()
             if self.random.random() < 0.3:
-                self.workers[number].release(app, payer, held)
+                self.workers[number].release(app, holds)
                 continue
             call, credits = (
                 self.random.randbytes(16).hex(),
@@ -127,7 +128,7 @@ class World:
             )
             fee = Fee(app, "tool", call, payer, credits, datetime.now(UTC), "digest", ISSUER)
             self.disk.fees[call] = fee
-            self.workers[number].record(fee, held)
+            self.workers[number].record(fee, holds)
 
     async def lose_worker(self):
         await self.store.collect()

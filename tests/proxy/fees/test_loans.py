@@ -35,7 +35,7 @@ class Counted:
 class Hub:
     def __init__(self, store):
         self.store, self.messages = store, Counter()
-        self.prepayment = Prepayment(store, required=False)
+        self.prepayment = Prepayment(store, False, lambda: asyncio.sleep(0))
         counted = Counted(store, "hub", self.messages)
         self.workers = [FeeRecorder(number, counted, MOST_LOANS) for number in range(WORKERS)]
         for number, worker in enumerate(self.workers):
@@ -56,7 +56,7 @@ class Hub:
         await self.workers[worker].reserve("app")
         assert await self.hold(worker, payer, credits) == 0
         fee = Fee("app", "tool", "id", payer, credits, datetime.now(UTC), "digest", "issuer")
-        self.workers[worker].record(fee, credits)
+        self.workers[worker].record(fee, ((payer, credits),))
 
     def asked(self):
         return {name: n for (name, method), n in self.messages.items() if method == "give_back"}
@@ -137,7 +137,9 @@ async def test_new_subjects_take_bounded_memory(hub, default):
             if not await hub.hold(0, payer, 7):
                 hub.workers[0].credit.release(payer, 7)
         gc.collect()
-        return tracemalloc.get_traced_memory()[0]
+        # Threads that other tests left running allocate too.
+        ours = [tracemalloc.Filter(True, f"*/{folder}/*") for folder in ("fees", "asyncio")]
+        return sum(each.size for each in tracemalloc.take_snapshot().filter_traces(ours).traces)
 
     tracemalloc.start()
     try:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import tollhouse
+from tests.support.api_keys import issue
 from tests.support.components import ECHO, OUTCOME, SPIN, component, price, wasm_entry
 from tests.support.crowds import unfinished
 from tests.support.manager import encode_request, read_response
@@ -187,3 +188,11 @@ def test_the_client_proves_pays_and_gets_a_receipt(manager):
     receipt = tollhouse.verify_bundle(paid.bundle, allow_simulated=True)
     assert (receipt.tool, receipt.credits) == ("echo", 5000)
     assert [fee["call_id"] for fee in manager.fees()] == [receipt.call_id, inner.call_id]
+
+
+def test_an_api_key_pays_from_the_body(deploy, tmp_path):
+    manager = deploy(apps=[wasm_entry(tmp_path, SHOP)])
+    key = issue(manager, 5000)
+    fields = {"text": "", "app_auth": key.secret, "billing_approved": "5000 credits"}
+    assert call(manager, "echo", **fields).charged == "5000 credits"
+    assert call(manager, "echo", **fields).json()["reason"] == "key_exhausted"
