@@ -1,10 +1,10 @@
 """Works out who sent a request, and which of their credentials the app may see."""
 
-from tollhouse.proxy.core.messages import ApiKey
 from tollhouse.proxy.auth.tokens import BadKey, Token, Tokens
 from tollhouse.proxy.core.apps import App
 from tollhouse.proxy.core.caller import Caller
 from tollhouse.proxy.core.exchange import Request
+from tollhouse.proxy.core.messages import ApiKey
 from tollhouse.tokens.errors import BadToken
 from tollhouse.tokens.identity import bearer
 from tollhouse.wire.headers import render

@@ -11,7 +11,6 @@ import msgspec
 from tollhouse.proxy.config.settings import Auth
 from tollhouse.proxy.core.caller import Claims, KeyFault
 from tollhouse.proxy.core.messages import ApiKey
-from tollhouse.wire.api_keys import MUCH_OF_A_SECRET, hash_of
 from tollhouse.tokens.errors import BadToken
 from tollhouse.tokens.identity import (
     Identity,
@@ -22,6 +21,7 @@ from tollhouse.tokens.identity import (
     wrong_audience,
 )
 from tollhouse.tokens.signatures import Jwks, KeySet, claims_in
+from tollhouse.wire.api_keys import MUCH_OF_A_SECRET, hash_of
 from tollhouse.wire.sizes import KIB
 
 _PLATFORM_AUDIENCES = ("privasys-platform", "privasys-platform-test")
@@ -51,7 +51,13 @@ class BadKey(BadToken):
 
 
 class Tokens:
-    def __init__(self, auth: Auth, capacity: int, refresh: Callable[[], Awaitable[None]], find_api_key: Callable[[str], Awaitable[ApiKey | None]]) -> None:
+    def __init__(
+        self,
+        auth: Auth,
+        capacity: int,
+        refresh: Callable[[], Awaitable[None]],
+        find_api_key: Callable[[str], Awaitable[ApiKey | None]],
+    ) -> None:
         self.keys = KeySet(refresh)
         self.wrong_audience = wrong_audience(auth)
         self._lacks_scope = f"the token lacks the scope {auth.pay_scope}, which paying needs"

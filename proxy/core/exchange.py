@@ -4,7 +4,6 @@ Every protocol (plain HTTP, sealed sessions, MCP) turns its input into a Request
 Reply, and every runtime turns a Request into an Answer. So one gate serves them all.
 """
 
-from tollhouse.proxy.core.messages import Holds
 import io
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import msgspec
 
 from tollhouse.manifest.price import Price
 from tollhouse.proxy.core.errors import Refusal, bad_request, body_too_large
+from tollhouse.proxy.core.holds import Holds
 from tollhouse.proxy.core.leaf import Leaf
 from tollhouse.proxy.core.logs import RequestRecord
 from tollhouse.proxy.core.shares.usage import Owner

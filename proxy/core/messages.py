@@ -10,6 +10,7 @@ import msgspec
 
 from tollhouse.attestation.sealed.channel import SessionKeys
 from tollhouse.proxy.core.apps import App
+from tollhouse.proxy.core.holds import CAP_MARK
 from tollhouse.proxy.core.leaf import IssuedLeaf
 from tollhouse.wire.price import Usage
 
@@ -38,12 +39,6 @@ class Terms:
 class Loanable(Enum):
     SLOTS = auto()  # room for one fee each, by app
     CREDIT = auto()  # by payer, or by the name of an API key's cap
-
-
-Holds = tuple[tuple[str, int], ...]  # the credit that one call holds, under each such name
-
-# No subject has it. So a cap is counted, lent and held just as a payer's credit is.
-CAP_MARK = "\n"
 
 
 class ApiKey(msgspec.Struct, frozen=True, gc=False):

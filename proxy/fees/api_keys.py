@@ -4,7 +4,8 @@ from sqlite3 import Connection
 
 import msgspec
 
-from tollhouse.proxy.core.messages import CAP_MARK, ApiKey
+from tollhouse.proxy.core.holds import CAP_MARK
+from tollhouse.proxy.core.messages import ApiKey
 from tollhouse.wire.api_keys import id_of
 from tollhouse.wire.balances import KeyFigure
 

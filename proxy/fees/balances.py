@@ -6,7 +6,8 @@ from sqlite3 import Connection
 
 import msgspec
 
-from tollhouse.proxy.core.messages import CAP_MARK, ApiKey, Terms
+from tollhouse.proxy.core.holds import CAP_MARK
+from tollhouse.proxy.core.messages import ApiKey, Terms
 from tollhouse.proxy.fees import api_keys
 from tollhouse.proxy.fees.database import read_state, write_state
 from tollhouse.proxy.fees.unsettled import STORED, Unsettled, last_seq, owners

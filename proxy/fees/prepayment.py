@@ -14,7 +14,9 @@ from tollhouse.wire.balances import Copy, Update
 
 
 class Prepayment:
-    def __init__(self, store: FeeStore, required: bool, forget_api_keys: Callable[[], Awaitable[None]]) -> None:
+    def __init__(
+        self, store: FeeStore, required: bool, forget_api_keys: Callable[[], Awaitable[None]]
+    ) -> None:
         self._forget_api_keys = forget_api_keys
         self._store = store
         self._required = required

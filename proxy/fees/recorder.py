@@ -4,12 +4,12 @@ import asyncio
 from collections import defaultdict
 
 from tollhouse.proxy.core.errors import billing_backlog
+from tollhouse.proxy.core.holds import Holds
 from tollhouse.proxy.core.hub import FeeRing
 from tollhouse.proxy.core.messages import (
     Content,
     Fee,
     FeeBatch,
-    Holds,
     KeyEnding,
     Loanable,
     Records,

@@ -16,7 +16,8 @@ from sqlite3 import Connection
 
 import msgspec
 
-from tollhouse.proxy.core.messages import CAP_MARK, FeeBatch
+from tollhouse.proxy.core.holds import CAP_MARK
+from tollhouse.proxy.core.messages import FeeBatch
 from tollhouse.proxy.fees.database import Database, read_state, write_state
 
 _MOST_IN_MEMORY = 20_000  # fees

@@ -12,7 +12,8 @@ from tollhouse.proxy.core.apps import App
 from tollhouse.proxy.core.caller import Caller, Claims, KeyFault
 from tollhouse.proxy.core.errors import Refusal, retry_after
 from tollhouse.proxy.core.exchange import Request
-from tollhouse.proxy.core.messages import CAP_MARK, BlockedPayers, Holds, Terms
+from tollhouse.proxy.core.holds import CAP_MARK, Holds
+from tollhouse.proxy.core.messages import BlockedPayers, Terms
 from tollhouse.wire.headers import JSON, is_encoded, render
 from tollhouse.wire.price import price_text
 

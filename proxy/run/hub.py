@@ -1,6 +1,5 @@
 """The one owner of all that workers share: fees, keys, quotes, leaves and the loaded apps."""
 
-from tollhouse.proxy.core.messages import ApiKey
 import secrets
 import socket
 import sys
@@ -18,6 +17,7 @@ from tollhouse.proxy.config.file import Config
 from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.hub import Services
 from tollhouse.proxy.core.logs import log
+from tollhouse.proxy.core.messages import ApiKey
 from tollhouse.proxy.core.tasks import Tasks, cancel, finish
 from tollhouse.proxy.evidence.identity import Identity
 from tollhouse.proxy.evidence.quotes import Quotes
@@ -64,7 +64,10 @@ class Hub:
             HttpTarget(self._address),
         )
         self._tokens = Tokens(
-            config.auth, limits.cached_tokens, partial(self.refresh_keys, "issuer"), self.find_api_key
+            config.auth,
+            limits.cached_tokens,
+            partial(self.refresh_keys, "issuer"),
+            self.find_api_key,
         )
         self._billing = BillingRoutes(store, self.workers)
         self._prepayment = Prepayment(store, config.fees.prepaid, self.workers.forget_api_keys)

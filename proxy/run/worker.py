@@ -36,7 +36,10 @@ class Worker:
         self._observer = Observer(self._tally, config.log.requests)
         self._leaves = Leaves()
         self._tokens = Tokens(
-            config.auth, config.limits.cached_tokens, partial(hub.refresh_keys, "issuer"), hub.find_api_key
+            config.auth,
+            config.limits.cached_tokens,
+            partial(hub.refresh_keys, "issuer"),
+            hub.find_api_key,
         )
         self._wallet_keys = KeySet(partial(hub.refresh_keys, "wallet"))
         wallet_keys = self._wallet_keys if config.auth.wallet_provider else None

@@ -70,6 +70,7 @@ def test_the_refusal_says_what_is_missing_and_where_to_top_up(settled):
         "error": "payment required: the user's credit balance is exhausted, 1200 credits short"
         f" — top up at {TOP_UP}",
         "code": "payer_refused",
+        "reason": "no_credit",
         "missing": 1200,
         "top_up_url": TOP_UP,
     }

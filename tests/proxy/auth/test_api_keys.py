@@ -16,8 +16,8 @@ from tests.support.metered import RULE as CHAT_RULE
 TOOLS = [
     tool("browse", 5000),
     tool("free"),
-    tool("members", access="authenticated"),
-    tool("owners", access="owner"),
+    tool("members", auth="authenticated"),
+    tool("owners", auth="owner"),
     CHAT,
 ]
 METERED = {"X-Billing-Approved": price_of(CHAT_RULE).text}
@@ -184,7 +184,7 @@ def test_a_key_never_reaches_the_app_the_log_or_the_disk(manager):
             {"Sec-WebSocket-Protocol": f"chat, key.{secret}"},
         ):
             assert manager.request("POST", "/free", headers).status == 200
-            assert secret not in str(manager.app.requests[-1].headers)
+            assert secret not in str(manager.app.requests[-1].lines)
     assert pay(manager, good).status == 200
     manager.fees()
     for path in (manager.log_path, *manager.state_dir.glob("fees.db*")):

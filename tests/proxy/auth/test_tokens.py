@@ -13,7 +13,7 @@ from tollhouse.tokens import signatures
     ids=["dots", "segments", "header"],
 )
 async def test_a_misshapen_one_is_never_decoded(monkeypatch, token):
-    tokens = Tokens(Auth("https://id.example"), 10, refresh=None)
+    tokens = Tokens(Auth("https://id.example"), 10, refresh=None, find_api_key=None)
     monkeypatch.setattr(signatures, "jwt", None)
     monkeypatch.setattr(signatures, "_jws", None)
     assert await tokens.verify(token) is None
