@@ -170,7 +170,7 @@ def test_a_key_signs_its_payer_in_and_carries_no_role(manager):
     assert len({seen.header("x-tollhouse-caller") for seen in manager.app.requests}) == 1
     assert manager.request("POST", "/owners", mcp.bearer(manager)).status == 200
     assert "carries no role" in manager.request("POST", "/owners", key.bearer).json()["error"]
-    assert manager.admin("GET", "/api/v1/containers", token=key.secret).status == 401
+    assert manager.admin("GET", "/api/v1/api-fees", token=key.secret).status == 401
 
 
 def test_a_key_never_reaches_the_app_the_log_or_the_disk(manager):
