@@ -4,9 +4,6 @@ READY := .venv/.ready
 # mypy, import-linter and editors cannot follow setuptools' package-dir, so they read this tree.
 LINKS := build/links
 
-# The tests start hundreds of managers, and each would compile the whole source again.
-unexport PYTHONDONTWRITEBYTECODE
-
 .PHONY: demo test lint links lock bench smoke image image-test
 
 demo: $(READY)

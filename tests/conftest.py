@@ -2,6 +2,7 @@ import contextlib
 
 import pytest
 
+import tests.support.bytecode  # noqa: F401
 from tests.support.manager import Manager
 from tests.support.oidc import running_oidc
 
@@ -10,8 +11,8 @@ from tests.support.oidc import running_oidc
 def _deployer(tmp_path_factory):
     with contextlib.ExitStack() as stack:
 
-        def deploy(start=True, **options):
-            manager = Manager(tmp_path_factory.mktemp("manager"), **options)
+        def deploy(start=True, forked=True, **options):
+            manager = Manager(tmp_path_factory.mktemp("manager"), forked=forked, **options)
             stack.callback(manager.close)
             return manager.start() if start else manager
 

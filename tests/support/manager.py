@@ -14,6 +14,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.forks import Fork
 from tests.support.issuer import RunningIssuer
 from tests.support.scripted_app import ScriptedApp
 from tollhouse.manifest.label import LABEL, encode_label
@@ -97,16 +98,19 @@ class Manager:
     """The app "browser" is at https://localhost:PORT, and management at https://127.0.0.1:PORT.
 
     `load` adds fields to that app's entry, `apps` replaces the list of apps, and other keywords
-    are keys or sections of the config file.
+    are keys or sections of the config file. If `forked`, and with no `prefix`, it starts as a fork.
     """
 
-    def __init__(self, folder, manifest=MANIFEST, load=None, apps=None, prefix=(), **config):
+    def __init__(
+        self, folder, manifest=MANIFEST, load=None, apps=None, prefix=(), forked=False, **config
+    ):
         self.folder = folder
         self.issuer = RunningIssuer()
         self.app = ScriptedApp()
         self.process = None
         self.port = 0
         self.prefix = prefix  # a command that runs the manager, such as prlimit
+        self.forked = forked
         self.state_dir = folder / "state"
         self.ca = self.state_dir / "ca.crt"
         self.config_path = folder / "tollhouse.toml"
@@ -144,9 +148,13 @@ class Manager:
     def spawn(self):
         config = {"listen": f"127.0.0.1:{self.port}", **self.config}
         self.config_path.write_text("".join(f"{k} = {to_toml(v)}\n" for k, v in config.items()))
-        command = [sys.executable, "-m", "tollhouse", "serve", "--config", self.config_path]
+        arguments = ["serve", "--config", self.config_path]
         with self.log_path.open("wb") as log:
-            self.process = subprocess.Popen([*self.prefix, *command], stdout=log, stderr=log)
+            if self.forked and not self.prefix:
+                self.process = Fork(arguments, log)
+            else:
+                command = [*self.prefix, sys.executable, "-m", "tollhouse", *arguments]
+                self.process = subprocess.Popen(command, stdout=log, stderr=log)
 
     def start(self):
         """A later start keeps the port and the state."""

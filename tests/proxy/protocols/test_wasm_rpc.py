@@ -53,7 +53,7 @@ def test_a_paid_answer_and_its_fee(manager):
 
 
 def test_wasmtime_stays_out_of_the_process_that_holds_the_keys(deploy, tmp_path):
-    manager = deploy(apps=[wasm_entry(tmp_path, SHOP)])
+    manager = deploy(forked=False, apps=[wasm_entry(tmp_path, SHOP)])
     assert call(manager, "free", text="").status == 200
     libraries = Path(f"/proc/{manager.process.pid}/maps").read_text()
     assert ("uvloop" in libraries, "libwasmtime" in libraries) == (True, False)

@@ -69,16 +69,9 @@ def state_in_memory():
         yield folder
 
 
-@pytest.fixture
-def quick_starts(monkeypatch, tmp_path):
-    """Where bytecode is not kept, much of each start would go on compiling."""
-    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path))
-
-
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("workers", [1, 2])
-async def test_sigkill_at_random_points(quick_starts, state_in_memory, deploy, workers):
+async def test_sigkill_at_random_points(state_in_memory, deploy, workers):
     """No kill loses a fee that the manager has had 100 ms to store, not counting its stalls."""
     chance = random.Random(workers)
     manager = deploy(start=False, workers=workers, state_dir=state_in_memory)

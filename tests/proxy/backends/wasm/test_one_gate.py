@@ -39,7 +39,7 @@ def wasm_options(folder):
 def runtime(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     options = wasm_options(folder) if request.param == "wasm" else image_options()
-    manager = Manager(folder, fees={"capacity": 3}, **options)
+    manager = Manager(folder, forked=True, fees={"capacity": 3}, **options)
     manager.app.script = lambda seen: seen.answer(json.loads(seen.body)["status"])
     try:
         yield manager.start()

@@ -30,7 +30,7 @@ TOOLS = [
 @pytest.fixture(scope="module")
 def module_manager(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sealed")
-    with contextlib.closing(Manager(folder, workers=2)) as manager:
+    with contextlib.closing(Manager(folder, forked=True, workers=2)) as manager:
         manager.config["apps"] = [
             manager.entry({"tools": TOOLS}, owners=["owner"]),
             manager.entry(

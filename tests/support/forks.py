@@ -1,0 +1,76 @@
+"""Runs `python -m tollhouse` in a fork of a process that has already done the imports.
+
+That saves most of the cost of a start. The fork is a process like any other, with its own pid,
+signals, environment, working directory, output and exit status.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+# What each command imports and no more, so that a manager holds only what a real one does.
+_IMPORTS = {
+    "serve": ("tollhouse.commands.serve", "tollhouse.proxy.run.supervisor"),
+    "ledger": ("tollhouse.commands.ledger.settle", "psycopg"),
+}
+_ENVIRONMENT = dict(os.environ)  # before any test changes it
+
+
+@functools.cache
+def _server_for(command):
+    """It ends when we do."""
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    program = [sys.executable, "-P", Path(__file__).with_name("fork_server.py"), *_IMPORTS[command]]
+    with theirs:
+        return ours, subprocess.Popen(program, stdin=theirs, env=_ENVIRONMENT)
+
+
+class Fork:
+    """Used as a `subprocess.Popen` is. Both of its outputs go to the file `log`."""
+
+    def __init__(self, arguments, log):
+        self.args = list(map(str, arguments))
+        self.returncode = None
+        self._server, _ = _server_for(self.args[0])
+        order = {"arguments": self.args, "environment": dict(os.environ), "folder": os.getcwd()}
+        self.pid = self._ask(order, log.fileno())
+
+    def _ask(self, order, *descriptors):
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs:
+                message = json.dumps(order).encode()
+                socket.send_fds(self._server, [message], [theirs.fileno(), *descriptors])
+            return int(ours.recv(32))
+
+    def wait(self, timeout=None):
+        if self.returncode is None:
+            with open(os.pidfd_open(self.pid), "rb", buffering=0) as process:
+                ended = select.poll()
+                ended.register(process, select.POLLIN)
+                if not ended.poll(timeout and timeout * 1000):
+                    raise subprocess.TimeoutExpired(self.args, timeout)
+            self.returncode = self._ask({"reap": self.pid})
+        return self.returncode
+
+    def poll(self):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.wait(0)
+        return self.returncode
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
