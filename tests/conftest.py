@@ -7,6 +7,14 @@ from tests.support.manager import Manager
 from tests.support.oidc import running_oidc
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_state_folder(tmp_path_factory):
+    """Keeps the commands under test from the logins of whoever runs the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @contextlib.contextmanager
 def _deployer(tmp_path_factory):
     with contextlib.ExitStack() as stack:

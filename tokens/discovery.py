@@ -20,7 +20,6 @@ class Discovery(msgspec.Struct, frozen=True):
     token_endpoint: str | None = None
     device_authorization_endpoint: str | None = None
     revocation_endpoint: str | None = None
-    token_endpoint_auth_methods_supported: tuple[str, ...] | None = None
 
 
 async def discover(session: aiohttp.ClientSession, issuer: str) -> Discovery:

@@ -11,7 +11,7 @@ from tollhouse.attestation.authority import Authority, AuthorityError
 from tollhouse.attestation.leaf import Platform
 from tollhouse.proxy.config.file import Config, ConfigError
 from tollhouse.proxy.core.apps import App
-from tollhouse.proxy.core.files import write_durably
+from tollhouse.wire.files import write_durably
 
 FORMAT_VERSION = 1
 

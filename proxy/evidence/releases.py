@@ -10,7 +10,7 @@ from pathlib import Path
 from tollhouse.attestation.release import Release, ReleaseError, read_release
 from tollhouse.proxy.config.file import ConfigError
 from tollhouse.proxy.core.errors import Refusal
-from tollhouse.proxy.core.files import write_durably
+from tollhouse.wire.files import write_durably
 
 
 class Releases:

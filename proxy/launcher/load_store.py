@@ -12,9 +12,9 @@ import msgspec
 from msgspec import Struct
 
 from tollhouse.proxy.config.loads import Load, LoadError
-from tollhouse.proxy.core.files import write_durably
 from tollhouse.proxy.core.logs import log
 from tollhouse.proxy.launcher.tenure import Tenure
+from tollhouse.wire.files import write_durably
 
 VERSION = 1
 

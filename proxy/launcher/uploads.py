@@ -10,8 +10,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tollhouse.proxy.config.loads import Load, LoadError
-from tollhouse.proxy.core.files import write_durably
 from tollhouse.proxy.core.tasks import finish
+from tollhouse.wire.files import write_durably
 
 _FOLDER = "components"
 

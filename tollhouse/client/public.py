@@ -21,6 +21,8 @@ from tollhouse.client.gateway import SessionKeyChanged
 from tollhouse.client.responses import PaymentRefused, Response, StatusError
 from tollhouse.client.sdks.httpx_transport import AsyncHttpxTransport, HttpxTransport
 from tollhouse.client.sealed import AsyncSealedClient
+from tollhouse.client.sign_in.grants import SignInFailed
+from tollhouse.client.sign_in.sources import ClientCredentials, Login
 from tollhouse.client.streams import AsyncStream
 from tollhouse.client.trust import TokenFile, verify_bundle
 from tollhouse.manifest.model import Tool
@@ -38,11 +40,13 @@ __all__ = [
     "Bundle",
     "Check",
     "Client",
+    "ClientCredentials",
     "CollateralError",
     "ConnectionFailed",
     "Consent",
     "ConsentRefused",
     "HttpxTransport",
+    "Login",
     "Offer",
     "OutcomeUnknown",
     "PaymentRefused",
@@ -54,6 +58,7 @@ __all__ = [
     "SealError",
     "SealedClient",
     "SessionKeyChanged",
+    "SignInFailed",
     "SnpPin",
     "StatusError",
     "Stream",

@@ -1,17 +1,16 @@
 """Remembers the newest release of a publisher that this user has seen, across runs."""
 
 import os
-from pathlib import Path
 
 from tollhouse.attestation.policy import PolicyError
+from tollhouse.client.state import state_folder
 
 
 class Serials:
     """An empty file is named for each serial, so processes need no lock and lose no update."""
 
     def __init__(self, publisher: str) -> None:
-        state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-        self._folder = Path(state, "tollhouse", "releases-v1", publisher.lower())
+        self._folder = state_folder() / "releases-v1" / publisher.lower()
 
     def newest(self) -> int:
         try:

@@ -34,7 +34,7 @@ def command(
             )
         if save_policy and (policy is None or _lacks_firmware(policy)):
             policy = _first_sight(url, connection, policy)
-        with connection.client(url, policy=policy) as client:
+        with connection.client(url, policy=policy, token=None) as client:
             attestation, session_key = _with_session_key(client)
     echo_report(attestation, as_json, {"session_key": session_key} if session_key else {})
     if save_policy and policy:
@@ -72,7 +72,7 @@ def _first_sight(url: str, connection: Connection, given: Policy | None) -> Poli
         return report.pinning_vm(given) if given else report.as_policy(Policy())
 
     try:
-        with connection.client(url, policy=given) as client:
+        with connection.client(url, policy=given, token=None) as client:
             return pinning(client.attest())
     except VerificationError as error:
         if not error.attestation.measurements:

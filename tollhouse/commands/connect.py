@@ -10,7 +10,6 @@ import uvloop
 
 from tollhouse.client.consent import Budget, Consent
 from tollhouse.client.messages import split_url
-from tollhouse.client.options import Settings
 from tollhouse.client.sdks.forwarder import Charge, Forwarder
 from tollhouse.commands.display import echo_fields, printable, showing_failure
 from tollhouse.commands.listening import open_listener
@@ -44,7 +43,7 @@ def command(
     It verifies the app, holds the token, approves prices within the budget and logs each charge.
     """
     total = Budget(budget)
-    settings = connection.settings | Settings(consent=Consent(max_price=max_price, budget=total))
+    settings = connection.settings_for(url, consent=Consent(max_price=max_price, budget=total))
     listener = open_listener(listen, why_only_loopback="since nothing encrypts it")
     with listener, showing_failure(as_json):
         forwarder = Forwarder(url, functools.partial(_log_charge, total), **settings)

@@ -15,7 +15,7 @@ from tollhouse.manifest.model import Tool
 @connection_options
 def command(url: str, as_json: bool, connection: Connection) -> None:
     """List the tools at URL, with their attested prices."""
-    with connection.client(url) as client:
+    with connection.client(url, token=None) as client:
         served = client.attest().served
     if served is None:
         raise click.ClickException(

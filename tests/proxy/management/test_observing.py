@@ -70,4 +70,5 @@ def test_serve_imports_only_what_belongs_in_the_enclave():
     )
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     outside = {"sqlalchemy", "wasmtime", "dcap_qvl", "tollhouse.client", "tollhouse.ledger"}
+    outside.add("oauthlib")
     assert "tollhouse.proxy.rules.gate" in loaded and not outside & set(loaded)

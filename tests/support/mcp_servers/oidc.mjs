@@ -26,6 +26,14 @@ const lifetime = (_ctx, _token, client) => client.token_seconds ?? 3600;
 const provider = new Provider(url, {
   jwks: { keys: [privateKey.export({ format: "jwk" })] },
   cookies: { keys: ["for tests"] },
+  clients: [
+    {
+      client_id: "tollhouse",
+      token_endpoint_auth_method: "none",
+      grant_types: ["urn:ietf:params:oauth:grant-type:device_code", "refresh_token"],
+      response_types: [],
+    },
+  ],
   scopes: SCOPES.split(" "),
   extraClientMetadata: { properties: ["roles", "token_seconds"] },
   ttl: { AccessToken: lifetime, ClientCredentials: lifetime },
@@ -61,6 +69,10 @@ const provider = new Provider(url, {
       }),
     },
   },
+});
+provider.use(async (ctx, next) => {
+  await next();
+  if (ctx.body?.device_code) ctx.body.interval = 1; // or each login would take 5 s
 });
 provider.on("server_error", (_ctx, error) => console.error(error));
 

@@ -1,0 +1,1 @@
+"""Gets tokens from an OIDC issuer, and keeps them fresh."""
