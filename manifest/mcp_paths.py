@@ -12,6 +12,11 @@ def tool_path(name: str) -> str:
     return TOOLS_PATH + quote(name, safe="")
 
 
+def escaped_path(path: str) -> str:
+    """With only what a URL's path may hold. Escapes that it already has are kept."""
+    return quote(path, "%/:@!$&'()*+,;=")
+
+
 def has_plain_route(name: str) -> bool:
     """Clients would price `../other` as this tool, and the manager would route it elsewhere."""
     try:

@@ -10,6 +10,7 @@ from tollhouse.tokens.identity import bearer
 from tollhouse.wire.headers import render
 
 _MOST_SUBPROTOCOLS = 8  # that are judged apart. The rest are judged as one.
+_ELSEWHERE = "the token's audience is an MCP endpoint, and it is good only there"
 
 
 async def authenticate(request: Request, app: App, tokens: Tokens) -> tuple[Caller, bytes]:
@@ -23,14 +24,14 @@ async def authenticate(request: Request, app: App, tokens: Tokens) -> tuple[Call
         token = tokens.remembered(value)
         if token is None and (sent := bearer(value)):
             token = await _verified(sent, tokens, caller)
-        if token and token.platform:
+        if token and (token.platform or _for_this_endpoint(token, request, app)):
             caller.platform = token.claims
             caller.payer, caller.cannot_pay = token.claims.subject, token.cannot_pay
         elif token and token.api_key:
             _pay_by_key(caller, token.api_key, app)
         else:
             if token:
-                caller.bad_token = tokens.wrong_audience
+                caller.bad_token = _ELSEWHERE if token.mcp_hosts else tokens.wrong_audience
             tool = _for_this_app(token, app)
             lines += _unless_withheld(request, b"authorization", token, tokens)
 
@@ -80,6 +81,10 @@ def _pay_by_key(caller: Caller, key: ApiKey, app: App) -> None:
         caller.payer, caller.api_key = key.subject, key.id
     else:
         caller.key_fault = "key_not_for_app"
+
+
+def _for_this_endpoint(token: Token, request: Request, app: App) -> bool:
+    return request.context.at_mcp_endpoint and app.hostname in token.mcp_hosts
 
 
 def _for_this_app(token: Token | None, app: App) -> Token | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from tollhouse.proxy.auth.mcp_audiences import mcp_hosts
 from tollhouse.proxy.config.settings import Auth
 from tollhouse.proxy.core.caller import Claims, KeyFault
 from tollhouse.proxy.core.messages import ApiKey
@@ -42,6 +43,7 @@ class Token:
     withheld: bool
     cannot_pay: str  # why, if it lacks the scope that paying needs
     api_key: ApiKey | None = None  # if it is one. It is then neither a platform nor a tool token.
+    mcp_hosts: tuple[str, ...] = ()  # of the apps at whose MCP endpoints it is good
 
 
 class BadKey(BadToken):
@@ -66,10 +68,16 @@ class Tokens:
         self._find_api_key = find_api_key
         self._verified: dict[bytes, Token] = {}
         self._forgettings = 0
+        self._server_paths: dict[str, str] = {}
 
     def replace_keys(self, jwks: Jwks) -> None:
         self.keys.replace(jwks)
         self._verified.clear()  # the key that signed one may have been withdrawn
+
+    def replace_mcp_servers(self, paths_by_host: dict[str, str]) -> None:
+        if paths_by_host != self._server_paths:
+            self._server_paths = paths_by_host
+            self._verified.clear()
 
     def forget_api_keys(self) -> None:
         self._forgettings += 1
@@ -123,7 +131,12 @@ class Tokens:
             via=str(via) if tool else "",
             withheld=self._spends(claims),
             cannot_pay="" if identity.may_pay else self._lacks_scope,
+            mcp_hosts=self.mcp_hosts_in(claims),
         )
+
+    def mcp_hosts_in(self, claims: dict[str, Any]) -> tuple[str, ...]:
+        ours = claims.get("iss") == self._auth.issuer
+        return mcp_hosts(audiences(claims), self._server_paths) if ours else ()
 
     def must_withhold(self, header_value: bytes) -> bool:
         """Whether the value holds a token that an app could spend, valid just now or not."""
@@ -139,6 +152,7 @@ class Tokens:
             or any(name in named for name in (self._auth.audience, *_PLATFORM_AUDIENCES))
             or ("act" in claims and any(name.startswith("app:") for name in named))
             or (claims.get("iss") == self._auth.issuer and is_for_platform(claims, self._auth))
+            or bool(self.mcp_hosts_in(claims))
         )
 
 

@@ -18,7 +18,7 @@ class Claims:
 class Caller(msgspec.Struct, gc=False):
     """What has been verified about whoever sent a request."""
 
-    platform: Claims | None = None  # of a platform token in Authorization
+    platform: Claims | None = None  # of a platform token in Authorization, or an MCP endpoint's
     payer: str | None = None
     asserted: str | None = None  # the subject of a tool token or a sealed session
     via: str = ""

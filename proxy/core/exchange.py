@@ -68,6 +68,7 @@ class Context(msgspec.Struct):
     # If set, it is told the payer before a paid call is dispatched, and may raise Refusal.
     check_payer: Callable[[str], Awaitable[None]] | None = None
     alias: Alias | None = None
+    at_mcp_endpoint: bool = False  # if so, a token that was issued for that endpoint counts
     uncounted_bytes: int = 0  # buffered, but too few as yet to be worth a share
 
 

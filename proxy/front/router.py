@@ -20,6 +20,7 @@ from tollhouse.proxy.front.management import Management
 from tollhouse.proxy.front.site import Site
 from tollhouse.proxy.protocols import cors
 from tollhouse.proxy.protocols.clear_leg import is_clear_leg, serve_clear
+from tollhouse.proxy.protocols.mcp.authorization import METADATA_PATH, serve_metadata
 from tollhouse.proxy.protocols.mcp.server import McpServer
 from tollhouse.proxy.protocols.mcp.wasm_routes import is_tools_route
 from tollhouse.proxy.protocols.sealed.door import SealedDoor, is_sealed
@@ -124,6 +125,8 @@ class Front:
             if site.mcp_key and request.path.startswith(TOOLS_PATH):
                 return self._mcp_of(site).serve_tool(app, key, request, reply)
             return self._serve_reserved(site, key, request, reply)
+        if key.startswith(METADATA_PATH) and key[len(METADATA_PATH) :] in (MCP, site.mcp_key):
+            return serve_metadata(app, self._config.auth, request, reply)
         if key == site.mcp_key:
             return self._mcp_of(site).serve(app, request, reply)
         if site.rpc is None:

@@ -6,7 +6,7 @@ from tollhouse.wire.headers import Headers
 _EXPOSED = (
     b"X-Billing-Price, X-Billing-Charged, X-Billing-Call-Id, X-Billing-Receipt, Retry-After,"
     b" X-Billing-Usage, Idempotent-Replayed, X-Tollhouse-Refusal, X-Privasys-Payer-Refused,"
-    b" X-Privasys-Inner-Status, X-Privasys-Reason, X-Privasys-EncAuth-Reject"
+    b" X-Privasys-Inner-Status, X-Privasys-Reason, X-Privasys-EncAuth-Reject, WWW-Authenticate"
 )
 ALLOW_ORIGIN = b"Access-Control-Allow-Origin"
 

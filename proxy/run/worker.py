@@ -79,6 +79,8 @@ class Worker:
                     routes[app.hostname.encode()] = site
                     self._leaves.by_host[app.hostname].workload = app.workload
             self._front.sites = routes
+            paths = ((app.hostname, app.manifest.mcp) for app in snapshot.apps)
+            self._tokens.replace_mcp_servers({host: path for host, path in paths if host and path})
             previous, self._current = self._current, {app.instance for app in snapshot.apps}
             for instance in previous - self._current:
                 self._retiring.start(self._retire(instance, self._sites[instance]))

@@ -1,12 +1,11 @@
 """The tools of an app that is itself an MCP server, and the plain route to each."""
 
 from functools import partial
-from urllib.parse import quote
 
 import msgspec
 
 from tollhouse.manifest.mcp_catalogue import Catalogue
-from tollhouse.manifest.mcp_paths import tool_named_by
+from tollhouse.manifest.mcp_paths import escaped_path, tool_named_by
 from tollhouse.manifest.model import Tool
 from tollhouse.proxy.backends.http.pool import HttpTarget
 from tollhouse.proxy.backends.mcp.channel import Address, OnProgress
@@ -34,7 +33,7 @@ class AppTools:
         # By default the SDKs' servers answer to no name but this, against DNS rebinding.
         port = app.target.port if isinstance(app.target, HttpTarget) else None
         host_line = b"Host: localhost:%d\r\n" % (port or 80)
-        path = quote(app.manifest.mcp or "", "%/:@!$&'()*+,;=")
+        path = escaped_path(app.manifest.mcp or "")
         address = Address(backend, host_line, path, calls.heavy, result_bytes)
         self._client = McpClient(address, sessions)
         self._tools = {tool.name: tool for tool in catalogue.tools.values() if not tool.endpoint}

@@ -22,10 +22,13 @@ from tollhouse.proxy.core.memory_budget import count_buffered, read_counted
 from tollhouse.proxy.core.shares.heavy_work import json_weight
 from tollhouse.proxy.protocols.mcp import elicitation, transport
 from tollhouse.proxy.protocols.mcp.app_tools import AppTools
+from tollhouse.proxy.protocols.mcp.authorization import challenge
 from tollhouse.proxy.protocols.mcp.elicitation import Question
 from tollhouse.proxy.protocols.mcp.progress import ProgressReply
 from tollhouse.proxy.protocols.mcp.results import Gathering, ResultBackend, ResultReply
 from tollhouse.proxy.protocols.mcp.wasm_routes import WasmRoutes
+from tollhouse.tokens.identity import bearer
+from tollhouse.tokens.signatures import unverified_claims
 from tollhouse.wire import mcp
 from tollhouse.wire.headers import JSON, NO_STORE
 from tollhouse.wire.mcp import Message, RpcError, failure
@@ -51,6 +54,7 @@ class McpServer:
         self._origins = frozenset(origin.encode() for origin in config.cors.origins)
         self._body_limit = min(config.limits.mcp_body_bytes, config.limits.body_bytes)
         self._result_limit = config.limits.mcp_result_bytes
+        self._auth = config.auth
         self._calls = calls
         self._tokens = tokens
         self._store = store
@@ -72,6 +76,9 @@ class McpServer:
     async def serve(self, app: App, request: Request, reply: Reply) -> None:
         """Raises Refusal."""
         transport.admit(request, self._origins)
+        request.context.at_mcp_endpoint = True
+        if (sent := request.fields.get(b"authorization")) and self._is_endpoint_token(sent):
+            await self._require_good_token(app, request)
         message = None
         try:
             text = await self._read(app, request)
@@ -94,6 +101,18 @@ class McpServer:
             status, body = error.status, error.render(message.id if message else None)
         # Only now, since the error's traceback holds all that was decoded.
         await reply.send(status, [JSON, NO_STORE], body)
+
+    def _is_endpoint_token(self, authorization: bytes) -> bool:
+        if token := self._tokens.remembered(authorization):
+            return bool(token.mcp_hosts)
+        return bool(self._tokens.mcp_hosts_in(unverified_claims(bearer(authorization) or b"")))
+
+    async def _require_good_token(self, app: App, request: Request) -> None:
+        """Even for what is free, or its client would go on unnamed and never renew it."""
+        caller, _ = await authenticate(request, app, self._tokens)
+        if caller.platform is None:
+            invalid = challenge(app, self._auth, request, "invalid_token")
+            raise Refusal(401, "invalid_token", caller.bad_token, [invalid])
 
     async def _read(self, app: App, request: Request) -> bytes:
         if not isinstance(request.body, bytes):  # so that a payer's upload is in their own share
@@ -193,12 +212,14 @@ class McpServer:
             meta[mcp.CALL_ID] = call_id.decode()
         headers = [JSON, NO_STORE, *refusal.headers]
 
-        if refusal.code in _WANT_A_TOKEN and not (caller.payer or caller.asserted):
-            invalid = b', error="invalid_token"' if b"authorization" in request.fields else b""
-            headers.append((b"WWW-Authenticate", b'Bearer realm="tollhouse"' + invalid))
+        unnamed = refusal.code in _WANT_A_TOKEN and not (caller.payer or caller.asserted)
+        if unnamed or (refusal.code == "payer_required" and caller.cannot_pay):
+            invalid = "invalid_token" if b"authorization" in request.fields else None
+            status, why = (401, invalid) if unnamed else (403, "insufficient_scope")
+            headers.append(challenge(app, self._auth, request, why))
             headers.append((b"X-Tollhouse-Refusal", refusal.code.encode()))
-            error = RpcError(401, refusal.message, data=meta)
-            await reply.send(401, headers, error.render(message.id))
+            error = RpcError(status, refusal.message, data=meta)
+            await reply.send(status, headers, error.render(message.id))
             return
         result = failure(refusal.message, meta)
         unapproved = refusal.code == "approval_required"

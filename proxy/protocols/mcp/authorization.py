@@ -1,0 +1,42 @@
+"""Tells an MCP client where to get a token: RFC 9728's metadata, and RFC 6750's challenge."""
+
+from tollhouse.manifest.mcp_paths import escaped_path
+from tollhouse.proxy.config.settings import Auth
+from tollhouse.proxy.core.apps import App
+from tollhouse.proxy.core.errors import method_not_allowed
+from tollhouse.proxy.core.exchange import Reply, Request, send_json
+
+METADATA_PATH = "/.well-known/oauth-protected-resource"  # the endpoint's own path follows it
+
+
+async def serve_metadata(app: App, auth: Auth, request: Request, reply: Reply) -> None:
+    """Raises Refusal."""
+    if request.method not in ("GET", "HEAD"):
+        raise method_not_allowed("GET", "HEAD")
+    metadata = {
+        "resource": _url(app, request, request.path.removeprefix(METADATA_PATH)),
+        "resource_name": app.name,
+        "authorization_servers": [auth.issuer],
+        "bearer_methods_supported": ["header"],
+    }
+    if auth.pay_scope:
+        metadata["scopes_supported"] = [auth.pay_scope]
+    await send_json(reply, metadata)
+
+
+def challenge(app: App, auth: Auth, request: Request, error: str | None) -> tuple[bytes, bytes]:
+    said = {
+        "realm": "tollhouse",
+        "error": error,
+        "scope": auth.pay_scope,
+        "resource_metadata": _url(app, request, METADATA_PATH + request.path),
+    }
+    parameters = ", ".join(f'{name}="{value}"' for name, value in said.items() if value)
+    return b"WWW-Authenticate", f"Bearer {parameters}".encode()
+
+
+def _url(app: App, request: Request, path: str) -> str:
+    """With the port and the spelling that the client used, since it compares them with its own."""
+    port = request.fields[b"host"].partition(b":")[2]
+    stated = f":{port.decode()}" if port.isdigit() and port != b"443" else ""
+    return f"https://{app.hostname}{stated}{escaped_path(path)}"
