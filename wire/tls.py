@@ -1,4 +1,4 @@
-"""An asyncio transport that runs pyOpenSSL on a socket, because `ssl` has no exporter."""
+"""A transport like asyncio's that runs pyOpenSSL on a socket, because `ssl` has no exporter."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,7 @@ import socket
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from cryptography.hazmat.bindings.openssl.binding import Binding
 from OpenSSL import SSL
@@ -29,7 +29,7 @@ _openssl, _ffi = Binding.lib, Binding.ffi
 _ssl_read, _ssl_write = _openssl.SSL_read, _openssl.SSL_write
 
 
-class _Scratch(threading.local):
+class _Scratch:
     """Where one event loop decrypts to."""
 
     def __init__(self) -> None:
@@ -47,7 +47,23 @@ class _Scratch(threading.local):
         return RECORD_BYTES * min(share, _RECORDS_A_TURN)
 
 
-_scratch = _Scratch()
+_of_thread = threading.local()
+
+
+class Receiver(Protocol):
+    """What a transport calls of an `asyncio.Protocol`."""
+
+    def connection_made(self, transport: Any, /) -> None: ...
+
+    def data_received(self, data: bytes, /) -> None: ...
+
+    def eof_received(self) -> object: ...
+
+    def pause_writing(self) -> None: ...
+
+    def resume_writing(self) -> None: ...
+
+    def connection_lost(self, error: Exception | None, /) -> None: ...
 
 
 def new_context() -> SSL.Context:
@@ -67,7 +83,7 @@ def new_context() -> SSL.Context:
     return context
 
 
-class TlsTransport(asyncio.Transport):
+class TlsTransport:
     """Either end of a TLS connection, on a connected non-blocking socket that it then owns.
 
     `tls` wraps the same socket, in the accept or the connect state. The protocol hears
@@ -80,14 +96,17 @@ class TlsTransport(asyncio.Transport):
         self,
         sock: socket.socket,
         tls: SSL.Connection,
-        protocol: asyncio.Protocol,
+        protocol: Receiver,
         accepted: bool = False,
     ) -> None:
         self.tls = tls
         self.blocked_since: float | None = None  # when the peer last took bytes, if any are unsent
         self._loop = asyncio.get_running_loop()
         self._ssl = tls._ssl
-        self._buffer, self._buffer_view = _scratch.parts
+        if not hasattr(_of_thread, "scratch"):
+            _of_thread.scratch = _Scratch()
+        self._scratch: _Scratch = _of_thread.scratch
+        self._buffer, self._buffer_view = self._scratch.parts
         self._socket = sock
         self._descriptor = sock.fileno()
         self._protocol = protocol
@@ -135,7 +154,7 @@ class TlsTransport(asyncio.Transport):
         if 0 < size < RECORD_BYTES:
             self._protocol.data_received(self._buffer_view[:size])
             return
-        most = _scratch.most_bytes(self._loop.time())
+        most = self._scratch.most_bytes(self._loop.time())
         while last == RECORD_BYTES and size < most:
             last = _ssl_read(self._ssl, self._buffer + size, RECORD_BYTES)
             size += max(last, 0)
@@ -240,9 +259,6 @@ class TlsTransport(asyncio.Transport):
 
     def get_extra_info(self, name: str, default: Any = None) -> Any:
         return self._socket if name == "socket" else default
-
-    def get_protocol(self) -> asyncio.BaseProtocol:
-        return self._protocol
 
     def close(self) -> None:
         if not self._closing:

@@ -16,25 +16,13 @@ from tollhouse.proxy.core.errors import CallerGone, Refusal
 from tollhouse.proxy.core.exchange import Reply, ReplyFilter, Request
 from tollhouse.proxy.core.hub import KeyStore
 from tollhouse.proxy.core.memory_budget import count_buffered
-from tollhouse.proxy.core.messages import Claim, Fee, KeyEnding, KeyHolder, KeyName
+from tollhouse.proxy.core.messages import Claim, Fee, Kept, KeyEnding, KeyHolder, KeyName
 from tollhouse.proxy.rules.charge import KeyFate
 from tollhouse.wire.headers import Headers
 from tollhouse.wire.keys import read_series
 
 _KEY = re.compile(rb"[ -~]{1,255}")
 _NONCE_BYTES = 12
-
-
-class Kept(msgspec.Struct, array_like=True):
-    """Part of the fee store's format."""
-
-    fee: Fee
-    manifest_hash: bytes
-    status: int
-    reason: bytes
-    headers: list[tuple[bytes, bytes]]
-    body: bytes
-    approval: str = ""  # unless it is the text of the fee
 
 
 def is_key(sent: bytes) -> bool:

@@ -1,7 +1,7 @@
 """Gives a repeat the answer that its first call paid for."""
 
 from tollhouse.manifest.price import Price
-from tollhouse.proxy.call.idempotency import Kept, Key, is_key
+from tollhouse.proxy.call.idempotency import Key, is_key
 from tollhouse.proxy.call.receipts import Receipting
 from tollhouse.proxy.call.relay import presented
 from tollhouse.proxy.call.request_hash import RequestHash, hash_request
@@ -10,6 +10,7 @@ from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.exchange import Reply, Request
 from tollhouse.proxy.core.hub import KeyStore
 from tollhouse.proxy.core.memory_budget import MESSAGE_COPIES, count_buffered
+from tollhouse.proxy.core.messages import Kept
 from tollhouse.proxy.rules.gate import PAYER_REFUSED, approval_of
 from tollhouse.wire.price import price_text
 

@@ -52,12 +52,9 @@ class Meter(Protocol):
     async def fee_of_whole(self, body: bytes) -> int: ...
 
 
-class Context(msgspec.Struct):
+class Context:
     """What belongs to one call, through whatever protocols it is unwrapped."""
 
-    record: RequestRecord  # what the log and the metrics will say of it
-    # Whose bytes these are: a connection or a sealed session. None if a gateway mixes strangers'.
-    sender: object
     payer: str | None = None
     api_key: str | None = None  # the id of the key that names the payer
     asserted: str | None = None  # the user whom the app is told of, who need not be the payer
@@ -70,6 +67,11 @@ class Context(msgspec.Struct):
     alias: Alias | None = None
     at_mcp_endpoint: bool = False  # if so, a token that was issued for that endpoint counts
     uncounted_bytes: int = 0  # buffered, but too few as yet to be worth a share
+
+    def __init__(self, record: RequestRecord, sender: object) -> None:
+        self.record = record  # what the log and the metrics will say of it
+        # Whose bytes these are: a connection or a sealed session. None if a gateway mixes them.
+        self.sender = sender
 
 
 class BodyStream(Protocol):

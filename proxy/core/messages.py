@@ -89,6 +89,18 @@ class FeeBatch:
         return FeeBatch(fees[0].app, len(fees), total, msgspec.json.encode(fees).decode(), credits)
 
 
+class Kept(msgspec.Struct, array_like=True):
+    """A paid answer, for a repeat. Part of the fee store's format."""
+
+    fee: Fee
+    manifest_hash: bytes
+    status: int
+    reason: bytes
+    headers: list[tuple[bytes, bytes]]
+    body: bytes
+    approval: str = ""  # unless it is the text of the fee
+
+
 class KeyName(msgspec.Struct, gc=False):
     """One payer's idempotency key, by hashes alone."""
 

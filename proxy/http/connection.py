@@ -23,6 +23,7 @@ from tollhouse.proxy.http.shares import ConnectionShares
 from tollhouse.proxy.http.stream import CallerStream, Upload
 from tollhouse.proxy.http.turns import Turns
 from tollhouse.wire.sizes import KIB
+from tollhouse.wire.tls import TlsTransport
 
 # Many clients write a body apart from its head. One that is whole can be checked before it is sent
 # on, which lets the app keep its connection. The wait is brief, as the app may be meant to answer
@@ -70,7 +71,7 @@ class Connection(CallerStream):
         self._shed_for: Refusal | None = None
         self._idle_since = self.loop.time()
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+    def connection_made(self, transport: TlsTransport) -> None:
         super().connection_made(transport)
         self._idle_since = self.loop.time()
         self.task = self.loop.create_task(self._serve())
@@ -86,6 +87,7 @@ class Connection(CallerStream):
 
     def _forget(self, _task: object = None) -> None:
         self.task = None
+        self.transport.tls.set_app_data(None)
         self.parser.discard()
         self._server.shares.handshakes.release(self)
         self._server.shares.connections.release(self)

@@ -3,7 +3,6 @@
 import asyncio
 import ipaddress
 import socket
-import weakref
 from functools import lru_cache
 from time import perf_counter
 
@@ -88,7 +87,7 @@ class Listener:
         connection = Connection(self._server, sock, address, tls, self._closed)
         self.connections.add(connection)
         self._deadlines.watch(connection)
-        tls.set_app_data(weakref.ref(connection))
+        tls.set_app_data(connection)
         try:
             self._server.shares.handshakes.take(connection, ("", connection.client), 1)
         except Refusal:
@@ -97,7 +96,7 @@ class Listener:
         return True
 
     def _admits(self, tls: SSL.Connection, leaf: Leaf) -> bool:
-        connection: Connection = tls.get_app_data()()
+        connection: Connection = tls.get_app_data()
         if not (admitted := connection.admit(leaf.workload.name if leaf.workload else "")):
             self._tally.connections_refused["limit"] += 1
         return admitted

@@ -4,7 +4,6 @@ from collections import deque
 from datetime import UTC, datetime
 
 import httptools
-import msgspec
 
 from tollhouse.proxy.config.settings import Limits
 from tollhouse.proxy.core.errors import Refusal, bad_request, body_too_large
@@ -18,11 +17,9 @@ _SLICE_BYTES = 8 * KIB
 _READ_AHEAD_BYTES = 128 * KIB
 
 
-class Incoming(msgspec.Struct, eq=False):
+class Incoming:
     """One request, with as much of its body as has arrived."""
 
-    context: Context
-    pieces: list[bytes]
     request: Request | None = None  # None if its head is refused
     length: int | None = 0  # None: chunked, or a WebSocket
     complete: bool = False
@@ -32,6 +29,10 @@ class Incoming(msgspec.Struct, eq=False):
     said_all: bool = False  # the caller has promised to send no more
     held_bytes: int = 0
     received_bytes: int = 0
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.pieces: list[bytes] = []
 
     def take(self) -> bytes:
         body = b"".join(self.pieces)
@@ -45,6 +46,8 @@ class _Stop(Exception):
 
 
 class RequestParser:
+    __deletable__ = ("_peer",)  # for mypyc
+
     def __init__(self, peer: Peer, limits: Limits) -> None:
         self.requests: deque[Incoming] = deque()
         self.arriving: Incoming | None = None  # the request whose body is still coming
@@ -160,7 +163,7 @@ class RequestParser:
             self._parse(rest)
 
     def _new(self, method: str) -> Incoming:
-        return Incoming(Context(RequestRecord(datetime.now(UTC), method), self._peer), [])
+        return Incoming(Context(RequestRecord(datetime.now(UTC), method), self._peer))
 
     def _head_too_large(self) -> Refusal:
         size, fields = self._limits.head_bytes, self._limits.head_fields

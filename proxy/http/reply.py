@@ -5,8 +5,6 @@ import re
 from functools import lru_cache
 from http import HTTPStatus
 
-import msgspec
-
 from tollhouse.proxy.http.parser import Incoming
 from tollhouse.proxy.http.stream import CallerStream, Upload
 from tollhouse.wire.headers import Headers, render
@@ -23,15 +21,16 @@ def _status_line(status: int, reason: bytes) -> bytes:
     return b"HTTP/1.1 %d %b\r\n" % (status, reason or _PHRASES.get(status, b""))
 
 
-class HttpReply(msgspec.Struct, eq=False):
+class HttpReply:
     """Writes the headers given, plus only those that frame the response."""
 
-    _stream: CallerStream
-    incoming: Incoming
-    _chunked: bool = False
-    begun: bool = False  # whether its head may have left
-    started: bool = False
-    upload: Upload | None = None
+    def __init__(self, stream: CallerStream, incoming: Incoming) -> None:
+        self.incoming = incoming
+        self.begun = False  # whether its head may have left
+        self.started = False
+        self.upload: Upload | None = None
+        self._stream = stream
+        self._chunked = False
 
     async def send(
         self, status: int, headers: Headers, body: bytes, more: bool = False, reason: bytes = b""

@@ -14,7 +14,7 @@ from tollhouse.proxy.http.turns import Turns
 from tollhouse.wire.tls import TlsTransport
 
 
-class CallerStream(asyncio.Protocol):
+class CallerStream:
     leaf: Leaf
 
     def __init__(
@@ -53,7 +53,7 @@ class CallerStream(asyncio.Protocol):
         else:
             self.transport.abort()
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+    def connection_made(self, transport: TlsTransport) -> None:
         self.leaf = self.transport.tls.get_context().get_app_data()
         self.read_deadline = self.loop.time() + self.limits.head_seconds
 
@@ -90,6 +90,9 @@ class CallerStream(asyncio.Protocol):
             turns.parses.add(self, data)
         else:
             self.parse(data)
+
+    def eof_received(self) -> None:
+        """The connection is lost at once."""
 
     def parse(self, data: bytes) -> None:
         parser = self.parser
@@ -133,6 +136,9 @@ class CallerStream(asyncio.Protocol):
         return incoming.take()
 
     # Writing.
+
+    def pause_writing(self) -> None:
+        """Each write says for itself whether the kernel took it."""
 
     def resume_writing(self) -> None:
         self._end_drain(True)

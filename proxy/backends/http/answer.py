@@ -23,7 +23,7 @@ class _Unwanted(Exception):
     """Stops the parser."""
 
 
-class AnswerReader(asyncio.Protocol):
+class AnswerReader:
     transport: asyncio.Transport
 
     def __init__(self, limits: Limits) -> None:

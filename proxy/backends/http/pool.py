@@ -4,6 +4,7 @@ import asyncio
 import socket
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 from tollhouse.proxy.backends.http.bodies import begins_blank
 from tollhouse.proxy.backends.http.connection import AppConnection
@@ -71,13 +72,15 @@ class Pool:
 
     async def _connect(self) -> AppConnection:
         self._check_open()
-        host, port, new = self._target.host, self._target.port, partial(AppConnection, self)
+        host, port = self._target.host, self._target.port
+        connection = AppConnection(self)
+        protocol = cast(asyncio.Protocol, connection)
         try:
             async with asyncio.timeout(self.limits.connect_seconds):
                 if port is None:
-                    _, connection = await self._loop.create_unix_connection(new, sock=_unix(host))
+                    await self._loop.create_unix_connection(lambda: protocol, sock=_unix(host))
                 else:
-                    _, connection = await self._loop.create_connection(new, host, port)
+                    await self._loop.create_connection(lambda: protocol, host, port)
         except OSError as error:
             raise AppFault(error.strerror or "connecting timed out", reached=False) from None
         if self._closed:

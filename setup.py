@@ -1,0 +1,59 @@
+"""Compiles the path of a call with mypyc, where there is a C compiler. The source is the same."""
+
+import importlib.util
+import os
+import shutil
+import sys
+import sysconfig
+import tomllib
+from contextlib import chdir
+from pathlib import Path
+
+from setuptools import Extension, setup
+
+PROJECT = tomllib.loads(Path("pyproject.toml").read_text())["tool"]
+WORK = Path("build/mypyc")
+
+
+def can_compile() -> bool:
+    compiler = os.environ.get("CC") or sysconfig.get_config_var("CC") or "cc"
+    headers = Path(sysconfig.get_path("include"), "Python.h")
+    return bool(shutil.which(compiler.split()[0])) and headers.exists()
+
+
+def lay_out_packages() -> None:
+    """As they are installed, since mypy cannot follow `package-dir`."""
+    shutil.rmtree(WORK, ignore_errors=True)
+    for package, folder in PROJECT["setuptools"]["package-dir"].items():
+        shutil.copytree(folder, WORK / package.replace(".", "/"))
+    # The only library whose types shape the code. Any other is Any, whether installed or not.
+    msgspec = importlib.util.find_spec("msgspec")
+    assert msgspec and msgspec.origin
+    shutil.copytree(Path(msgspec.origin).parent, WORK / "libraries/msgspec")
+
+
+def compiled() -> list[Extension]:
+    from mypyc.build import mypycify
+
+    lay_out_packages()
+    with chdir(WORK):
+        patterns = PROJECT["tollhouse"]["compiled"]
+        paths = sorted(str(path) for each in patterns for path in Path("tollhouse").glob(each))
+        os.environ["MYPYPATH"] = "libraries"
+        options = ["--config-file=", "--no-site-packages", "--ignore-missing-imports"]
+        extensions: list[Extension] = mypycify(
+            [*options, "--follow-imports=silent", *paths],
+            opt_level="2",
+            debug_level="0",
+            group_name="tollhouse.call_path",
+        )
+    for extension in extensions:
+        extension.sources = [str(WORK / path) for path in extension.sources]
+        extension.depends = []
+        extension.include_dirs = [str(WORK / path) for path in extension.include_dirs]
+    return extensions
+
+
+# An editable install stays pure, or an edit would be hidden behind what was compiled before it.
+wanted = "bdist_wheel" in sys.argv and os.environ.get("TOLLHOUSE_COMPILE") != "0"
+setup(ext_modules=compiled() if wanted and can_compile() else [])
