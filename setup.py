@@ -54,6 +54,11 @@ def compiled() -> list[Extension]:
     return extensions
 
 
-# An editable install stays pure, or an edit would be hidden behind what was compiled before it.
-wanted = "bdist_wheel" in sys.argv and os.environ.get("TOLLHOUSE_COMPILE") != "0"
-setup(ext_modules=compiled() if wanted and can_compile() else [])
+def wanted() -> bool:
+    """An editable install stays pure unless asked, or what was compiled would hide each edit."""
+    if choice := os.environ.get("TOLLHOUSE_COMPILE"):
+        return choice != "0" and not {"bdist_wheel", "editable_wheel"}.isdisjoint(sys.argv)
+    return "bdist_wheel" in sys.argv and can_compile()
+
+
+setup(ext_modules=compiled() if wanted() else [])

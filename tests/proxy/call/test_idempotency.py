@@ -162,6 +162,7 @@ def test_a_full_store_evicts_answers_but_no_key_and_nothing_owed(deploy):
     abandon(manager, keys[0], 10_000)
     for key in keys[1:4]:
         manager.pay(headers=key)
+    manager.fees()  # by which all three answers have reached the store
     assert [manager.pay(headers=key).status for key in keys[:4]] == [200, 409, 409, 200]
     abandon(manager, keys[4], 10_000)
     abandon(manager, keys[5], 10_000)
