@@ -158,6 +158,17 @@ def unknown_receipts(manager: Manager) -> Callable[[], bytes]:
     return lambda: encode_request("GET", f"/__privasys/receipts/{os.urandom(16).hex()}", headers)
 
 
+def unknown_keys(manager: Manager) -> Callable[[], bytes]:
+    headers = manager.approval(subject="flooder")
+    store = manager.request("GET", "/__privasys/manifest").headers["X-Tollhouse-Store"]
+
+    def ask() -> bytes:
+        question = {"key": os.urandom(16).hex(), "sent": {"store": store, "seconds_ago": 0}}
+        return encode_request("POST", "/__privasys/charges", headers, json.dumps(question).encode())
+
+    return ask
+
+
 def new_subjects(manager: Manager) -> Callable[[], bytes]:
     approvals = [manager.approval(subject=f"stranger-{number}") for number in range(16_000)]
     return lambda: encode_request("POST", "/browse", approvals.pop())
@@ -199,6 +210,7 @@ FLOODS = (
         config=lambda: {"fees": {"capacity": QUEUE}},
     ),
     Flood("Fetches of unknown receipts", repeating(32, 32_000, unknown_receipts)),
+    Flood("Questions about unknown keys", repeating(32, 32_000, unknown_keys)),
     Flood("16,000 new subjects with no credit", repeating(32, 16_000, new_subjects), prepaid=True),
 )
 

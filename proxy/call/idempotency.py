@@ -16,13 +16,14 @@ from tollhouse.proxy.core.errors import CallerGone, Refusal
 from tollhouse.proxy.core.exchange import Reply, ReplyFilter, Request
 from tollhouse.proxy.core.hub import KeyStore
 from tollhouse.proxy.core.memory_budget import count_buffered
-from tollhouse.proxy.core.messages import Claim, Fee, Kept, KeyEnding, KeyHolder, KeyName
+from tollhouse.proxy.core.messages import CLOSED, Claim, Fee, Kept, KeyEnding, KeyHolder, KeyName
 from tollhouse.proxy.rules.charge import KeyFate
 from tollhouse.wire.headers import Headers
 from tollhouse.wire.keys import read_series
 
 _KEY = re.compile(rb"[ -~]{1,255}")
 _NONCE_BYTES = 12
+_APP_OF_CLOSED_KEYS = "?"  # they share the store as one more app, so that they crowd out no call
 
 
 def is_key(sent: bytes) -> bool:
@@ -46,6 +47,9 @@ class Key:
 
     def claim_by(self, call_id: str, request_hash: RequestHash) -> Claim:
         return Claim(self.name, call_id, self.fingerprint(request_hash), self._app, self._payer)
+
+    def closing_claim(self) -> Claim:
+        return Claim(self.name, CLOSED, None, _APP_OF_CLOSED_KEYS, self._payer)
 
     def fingerprint(self, request_hash: RequestHash) -> bytes | None:
         if request_hash.digest is None:
@@ -71,6 +75,9 @@ class Key:
                 raise Refusal(422, "idempotency_mismatch", message)
             if holder.answer is not None:
                 return self.unseal(holder.call_id, holder.answer)
+        if holder.call_id == CLOSED:
+            message = "this Idempotency-Key was confirmed as not charged: call with a new one"
+            raise Refusal(409, "idempotency_closed", message)
         if not holder.call_id:
             message = "the call with this Idempotency-Key was answered, and its key released"
             raise Refusal(409, "idempotency_conflict", message)
@@ -175,4 +182,4 @@ class KeyedCall(ReplyFilter):
             answer = self._key.seal(kept)
         self._pieces.clear()
         late_request = None if self._claim.request else self._key.fingerprint(self._request_hash)
-        return KeyEnding(self._claim, fate is KeyFate.FREED, late_request, answer)
+        return KeyEnding(self._claim, fate is KeyFate.FREED, late_request, answer, fee.credits)

@@ -110,15 +110,19 @@ class Receipting(ReplyFilter):
         return sign_receipt(receipt, self._leaf.key).encode()
 
 
+async def kept_for_payer(
+    store: KeyStore, kind: str, payer: str | None, call_id: str
+) -> bytes | None:
+    return await store.fetch_kept(_name(kind, payer, call_id), call_id) if payer else None
+
+
 async def serve_receipt(call_id: str, payer: str | None, store: KeyStore, reply: Reply) -> None:
-    receipt = payer and await store.fetch_kept(_name("receipt", payer, call_id), call_id)
-    if not receipt:
+    if not (receipt := await kept_for_payer(store, "receipt", payer, call_id)):
         raise Refusal(404, "no_receipt", "no receipt for that call is kept for this caller")
     await send_json(reply, {"receipt": receipt.decode()})
 
 
 async def serve_charge(call_id: str, payer: str | None, store: KeyStore, reply: Reply) -> None:
-    charge = payer and await store.fetch_kept(_name("charge", payer, call_id), call_id)
-    if not charge:
+    if not (charge := await kept_for_payer(store, "charge", payer, call_id)):
         raise Refusal(404, "no_charge", "no charge for that call is kept for this caller")
     await send_json(reply, msgspec.Raw(charge))

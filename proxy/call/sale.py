@@ -77,6 +77,7 @@ class Seller:
                 key = Key(sent_key, payer, app.name)
                 # Set first: the hub may grant a claim whose call is cancelled before it hears so.
                 keyed = KeyedCall(reply, request, key, call_id, request_hash, self._kept_bytes)
+                self._recorder.keyed_calls.add(call_id)
                 if holder := await keyed.claim(self._keys):
                     keyed = None
                     kept = await key.kept_for_repeat(holder, request_hash)
@@ -101,7 +102,7 @@ class Seller:
                     self._recorder.end_key(keyed.ending(charge.key, fee, manifest_hash))
                 if receipting:
                     receipting.keep_if_unsent(self._recorder)
-            if metering and metering.streamed:
+            if metering and (metering.streamed or (keyed and fee.credits and not outcome.copied)):
                 keep_charge(fee, self._recorder)
 
     async def _keep_in_turn(
@@ -131,6 +132,7 @@ class Seller:
             self._record(fee, context)
 
     def _record(self, fee: Fee, context: Context) -> None:
+        self._recorder.keyed_calls.discard(fee.call_id)
         if fee.credits:
             context.record.credits = fee.credits
             self._recorder.record(fee, context.holds)

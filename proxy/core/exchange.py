@@ -296,8 +296,10 @@ class Backend(Protocol):
 Handler = Callable[[Request, Reply], Awaitable[None]]
 
 
-async def send_json(reply: Reply, document: object, status: int = 200) -> None:
-    await reply.send(status, [JSON, NO_STORE], msgspec.json.encode(document) + b"\n")
+async def send_json(
+    reply: Reply, document: object, status: int = 200, headers: Headers = ()
+) -> None:
+    await reply.send(status, [JSON, NO_STORE, *headers], msgspec.json.encode(document) + b"\n")
 
 
 async def refuse(context: Context, reply: Reply, refusal: Refusal) -> None:

@@ -46,6 +46,12 @@ class KeyStore(Protocol):
 
     async def find_key(self, key: KeyName) -> KeyHolder | None: ...
 
+    async def trace_key(self, key: KeyName) -> KeyHolder | None:
+        """As `find_key`, with how far the call has got. Unless it is running, its fee is final."""
+
+    async def store_id(self) -> str:
+        """It differs for another manager, and after any loss of keys but their expiry."""
+
     async def keep_owed(self, ending: KeyEnding) -> bool:
         """Whether its answer is now on disk, where it will not be evicted."""
 

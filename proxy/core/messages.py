@@ -109,12 +109,18 @@ class KeyName(msgspec.Struct, gc=False):
     number: int = 0
 
 
+CLOSED = "closed"  # in place of a call's id, for a key that its payer was told is not charged
+
+
 class KeyHolder(msgspec.Struct, gc=False):
     """The call that has an idempotency key."""
 
     call_id: str  # "" if all that is left of it is that its series has moved on
     request: bytes | None  # its fingerprint, unless its body was never read to the end
     answer: bytes | None = None
+    app: str = ""  # this and the rest come only from `trace_key`
+    credits: int = 0  # its fee, once that is stored
+    running: bool = False
 
 
 class Claim(msgspec.Struct, gc=False):
@@ -132,6 +138,7 @@ class KeyEnding(msgspec.Struct, gc=False):
     freed: bool = False
     late_request: bytes | None = None  # the fingerprint, if the claim could not give it
     answer: bytes | None = None
+    credits: int = 0
 
 
 class Content(msgspec.Struct, gc=False):

@@ -42,6 +42,9 @@ class Borrower(Protocol):
 
     async def hand_in(self) -> None: ...
 
+    async def is_running(self, call_id: str) -> bool:
+        """Of a keyed call. If it is not, what it recorded has been handed in."""
+
 
 class Workers(Protocol):
     """Whatever is changed here has reached every worker by the time that the method returns."""

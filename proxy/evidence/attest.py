@@ -13,6 +13,7 @@ from tollhouse.proxy.core.exchange import Peer, Reply, Request, send_json
 from tollhouse.proxy.core.hub import QuoteSource, Services
 from tollhouse.proxy.core.memory_budget import count_buffered
 from tollhouse.proxy.core.messages import Quoted
+from tollhouse.wire.charges import STORE_HEADER
 from tollhouse.wire.headers import JSON, NO_STORE, Headers
 
 BODY_BYTES = 64 * 1024
@@ -91,7 +92,11 @@ async def attest(request: Request, reply: Reply, hub: Services) -> None:
     if quoted.proof is not None:
         document["proof"] = [b64u(node) for node in quoted.proof]
     peer.attestation = mode
-    await send_json(reply, document)
+    await send_json(reply, document, headers=[await store_header(hub)])
+
+
+async def store_header(hub: Services) -> tuple[bytes, bytes]:
+    return STORE_HEADER.encode(), (await hub.keys.store_id()).encode()
 
 
 async def collateral(request: Request, reply: Reply, hub: Services) -> None:

@@ -3,7 +3,7 @@
 from functools import partial
 
 from tollhouse.proxy.core.errors import Refusal, retry_after
-from tollhouse.proxy.core.messages import Claim, KeyEnding, KeyHolder, KeyName
+from tollhouse.proxy.core.messages import CLOSED, Claim, KeyEnding, KeyHolder, KeyName
 from tollhouse.proxy.fees import kept, keys
 from tollhouse.proxy.fees.store import FeeStore
 
@@ -29,6 +29,20 @@ class StoredKeys:
         if holder and await self._asked_after(holder):
             return await self._store.read(partial(keys.find, key=key))
         return holder
+
+    async def trace_key(self, key: KeyName) -> KeyHolder | None:
+        trace = partial(keys.trace, key=key)
+        first = await self._store.read(trace)
+        if not first or first.credits or first.answer or first.call_id in ("", CLOSED):
+            return first
+        running = await self._store.is_running(first.call_id)
+        if holder := await self._store.read(trace):
+            # While the store cannot be written, a fee may be waiting in memory.
+            holder.running = running or holder.call_id != first.call_id or not self._store.writable
+        return holder
+
+    async def store_id(self) -> str:
+        return self._tables.store_id
 
     async def _asked_after(self, holder: KeyHolder) -> bool:
         """Whether there may now be more to find. A released key names no call to ask about."""

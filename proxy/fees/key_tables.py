@@ -1,5 +1,6 @@
 """All that the fee store holds for a time, and its part of the disk. On the database's thread."""
 
+import hashlib
 import time
 from collections.abc import Sequence
 from sqlite3 import Connection
@@ -8,7 +9,7 @@ from tollhouse.proxy.config.settings import Limits
 from tollhouse.proxy.core.messages import Claim, Content, KeyEnding, KeyHolder
 from tollhouse.proxy.fees import keys
 from tollhouse.proxy.fees.clock import StoreClock
-from tollhouse.proxy.fees.database import Database
+from tollhouse.proxy.fees.database import Database, read_state
 from tollhouse.proxy.fees.kept import KeptTable
 from tollhouse.proxy.fees.shares import EXPIRED_AT_ONCE
 
@@ -21,6 +22,7 @@ _PROOFS_OWNER = "*", 0  # used proofs count as the keys of one more app; see `sc
 class KeyTables:
     def __init__(self, database: Database, limits: Limits) -> None:
         self.clock = StoreClock()
+        self.store_id = ""
         self._database = database
         self._limits = limits
         self._keys = keys.KeysTable()
@@ -28,10 +30,16 @@ class KeyTables:
         self._loaded_after = -1  # this many failed transactions
         self._measured_at = 0.0
 
+    def identify(self, connection: Connection) -> None:
+        # A longer lifetime must not vouch for keys that expired under a shorter one.
+        terms = f"{read_state(connection, 'epoch')} {self._limits.stored_answer_seconds}"
+        self.store_id = hashlib.sha256(terms.encode()).hexdigest()[:32]
+
     def _refresh(self, connection: Connection) -> float:
         """Returns the expiry of what is stored now."""
         stale = self._loaded_after != self._database.failures
         if stale:
+            self.identify(connection)
             self._keys.shares.load(connection)
             self._kept.shares.load(connection)
             self._loaded_after = self._database.failures
@@ -56,6 +64,7 @@ class KeyTables:
         expires = self._refresh(connection)
         for ending in endings:
             self._keys.end(connection, ending)
+        keys.note_fees(connection, endings)
         answers = [keys.answer_of(ending) for ending in endings if ending.answer]
         self._kept.keep(connection, [*answers, *receipts], False, expires)
 
@@ -65,7 +74,10 @@ class KeyTables:
         # The key must last as long as the answer, or no retry could collect it.
         if not self._keys.extend(connection, ending.claim, expires):
             return False
-        return self._kept.keep(connection, [keys.answer_of(ending)], True, expires) == 1
+        if not self._kept.keep(connection, [keys.answer_of(ending)], True, expires):
+            return False
+        keys.note_fees(connection, [ending])
+        return True
 
     def first_use(
         self, connection: Connection, name: bytes, expires: float

@@ -22,8 +22,9 @@ _FREED = ""  # in place of a call's id, in the row of a series whose latest key 
 _FIRST_FORMATS_OWNER = "", 0  # of every row that it left; see `schema.py`
 _ID_BYTES, _FINGERPRINT_BYTES = 32, 16
 _HELD = "id = ? AND call_id = ?"
-_TAKE_OVER = """ON CONFLICT (id) DO UPDATE SET (call_id, request, expires, number)
-    = (excluded.call_id, excluded.request, excluded.expires, excluded.number)"""
+_TAKE_OVER = """ON CONFLICT (id) DO UPDATE SET (call_id, request, expires, number, credits)
+    = (excluded.call_id, excluded.request, excluded.expires, excluded.number, 0)"""
+_CLAIM = "INSERT INTO keys (id, call_id, request, expires, app, payer, number)"
 
 
 class TooManyKeys:
@@ -51,6 +52,25 @@ def find(connection: Connection, key: KeyName) -> KeyHolder | None:
     return KeyHolder(call_id, request) if number == key.number else KeyHolder("", None)
 
 
+def trace(connection: Connection, key: KeyName) -> KeyHolder | None:
+    if holder := find(connection, key):
+        query = "SELECT app, credits FROM keys WHERE id IN (?, ?) AND call_id = ?"
+        row = connection.execute(query, (key.id, key.series, holder.call_id)).fetchone()
+        holder.app, holder.credits = row or ("", 0)
+    return holder
+
+
+def note_fees(connection: Connection, endings: Sequence[KeyEnding]) -> None:
+    """In the transaction that stores them, so a key with none has not been charged."""
+    rows = [
+        (ending.claim.key.series or ending.claim.key.id, ending.claim.call_id, ending.credits)
+        for ending in endings
+        if ending.credits
+    ]
+    matching = ") WHERE id = column1 AND call_id = column2"
+    insert_rows(connection, "UPDATE keys SET credits = column3 FROM (", rows, matching)
+
+
 def answer_of(ending: KeyEnding) -> Content:
     claim, data = ending.claim, ending.answer or b""
     if claim.key.series:  # its row will be another key's, so the answer says what that row did
@@ -76,7 +96,7 @@ class KeysTable:
             ids += [claim.key.id for claim in claims if claim.key.series]
         least_free = _least_free_numbers(connection, ids)
         rows, granted = [], set()
-        for claim in claims:
+        for place, claim in enumerate(claims):
             if claim.key.series and claim.key.id in least_free:
                 continue
             row, owner = claim.key.series or claim.key.id, owner_of(claim.app, claim.payer)
@@ -84,12 +104,12 @@ class KeysTable:
             if number >= least_free[row] if row in least_free else self.admit(owner):
                 least_free[row] = number + 1
                 rows.append((row, claim.call_id, claim.request, expires, *owner, number))
-                granted.add(claim.call_id)
-        insert_rows(connection, "INSERT INTO keys", rows, _TAKE_OVER)
+                granted.add(place)
+        insert_rows(connection, _CLAIM, rows, _TAKE_OVER)
         self.shares.save(connection)
         return [
-            None if claim.call_id in granted else find(connection, claim.key) or TooManyKeys()
-            for claim in claims
+            None if place in granted else find(connection, claim.key) or TooManyKeys()
+            for place, claim in enumerate(claims)
         ]
 
     def admit(self, owner: tuple[str, int]) -> bool:

@@ -29,6 +29,7 @@ class FeeRecorder:
         self._slots = Borrowed(Loanable.SLOTS, worker, ring, most_loans)
         self._borrowed = {Loanable.CREDIT: self.credit, Loanable.SLOTS: self._slots}
         self.worker = worker
+        self.keyed_calls: set[str] = set()  # the ids of those that may yet record a fee
         self._ring = ring
         self._loop = asyncio.get_running_loop()
         self._writable = True
@@ -105,3 +106,7 @@ class FeeRecorder:
     async def hand_in(self) -> None:
         await asyncio.sleep(0)  # a call whose last bytes have just left records on its next turn
         self._submit()
+
+    async def is_running(self, call_id: str) -> bool:
+        await self.hand_in()
+        return call_id in self.keyed_calls

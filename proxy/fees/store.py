@@ -53,6 +53,7 @@ class FeeStore:
         key_seconds = self._limits.stored_answer_seconds
         await self._database.read(partial(self.tables.clock.restore, key_seconds=key_seconds))
         await self._database.read(self.spent_ids.restore)
+        await self._database.read(self.tables.identify)
         self._upkeep = asyncio.create_task(self._keep_up())
 
     async def close(self) -> int:
@@ -127,6 +128,13 @@ class FeeStore:
             if call_id is None or call_id.startswith(worker_mark(worker))
         ]
         await asyncio.gather(*map(ask, asked))
+
+    async def is_running(self, call_id: str) -> bool:
+        for worker, borrower in list(self._borrowers.items()):
+            with contextlib.suppress(PeerGone):
+                if call_id.startswith(worker_mark(worker)) and await borrower.is_running(call_id):
+                    return True
+        return False
 
     def submit(self, worker: int, records: Records) -> None:
         self.take_back(worker, Loanable.SLOTS, records.slots())

@@ -9,6 +9,7 @@ from tollhouse.proxy.auth.callers import authenticate
 from tollhouse.proxy.auth.tokens import Tokens
 from tollhouse.proxy.backends.mcp.sessions import Sessions
 from tollhouse.proxy.call.calls import Calls, bad_path
+from tollhouse.proxy.call.charges import Charges
 from tollhouse.proxy.call.receipts import serve_charge, serve_receipt
 from tollhouse.proxy.config.file import Config
 from tollhouse.proxy.core.errors import Refusal, method_not_allowed
@@ -24,6 +25,7 @@ from tollhouse.proxy.protocols.mcp.authorization import METADATA_PATH, serve_met
 from tollhouse.proxy.protocols.mcp.server import McpServer
 from tollhouse.proxy.protocols.mcp.wasm_routes import is_tools_route
 from tollhouse.proxy.protocols.sealed.door import SealedDoor, is_sealed
+from tollhouse.wire.charges import PATH as CHARGES
 from tollhouse.wire.headers import JSON, NO_STORE
 from tollhouse.wire.mcp import PATH as MCP
 
@@ -55,6 +57,7 @@ class Front:
         self._calls = calls
         self._tokens = tokens
         self._tally = tally
+        self._charges = Charges(services, config.limits.stored_answer_seconds)
         self._mcp_sessions = Sessions(config.limits)
         self._sealed = SealedDoor(services, tokens, calls.heavy, config.limits)
         self._management = Management(services.management, tokens, config.limits)
@@ -124,6 +127,8 @@ class Front:
                 return self._mcp_of(site).serve(app, request, reply)
             if site.mcp_key and request.path.startswith(TOOLS_PATH):
                 return self._mcp_of(site).serve_tool(app, key, request, reply)
+            if key == CHARGES:
+                return self._serve_charges(site, request, reply)
             return self._serve_reserved(site, key, request, reply)
         if key.startswith(METADATA_PATH) and key[len(METADATA_PATH) :] in (MCP, site.mcp_key):
             return serve_metadata(app, self._config.auth, request, reply)
@@ -144,6 +149,12 @@ class Front:
             )
         return site.mcp
 
+    async def _serve_charges(self, site: Site, request: Request, reply: Reply) -> None:
+        if request.method != "POST":
+            raise method_not_allowed("POST")
+        caller, _ = await authenticate(request, site.app, self._tokens)
+        await self._charges.serve(site.app.name, caller.payer, request, reply)
+
     async def _serve_reserved(self, site: Site, key: str, request: Request, reply: Reply) -> None:
         folder, _, call_id = key.rpartition("/")
         serve = _OF_A_CALL.get(folder)
@@ -155,4 +166,5 @@ class Front:
             caller, _ = await authenticate(request, site.app, self._tokens)
             await serve(call_id, caller.payer, self._services.keys, reply)
         else:
-            await reply.send(200, [JSON, NO_STORE], site.app.served_manifest)
+            store = await attest.store_header(self._services)
+            await reply.send(200, [JSON, NO_STORE, store], site.app.served_manifest)

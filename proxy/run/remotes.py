@@ -42,6 +42,7 @@ class RemoteBorrower(Remote):
     set_terms = tell(Borrower.set_terms)
     set_writable = tell(Borrower.set_writable)
     hand_in = ask(Borrower.hand_in)
+    is_running = ask(Borrower.is_running)
 
 
 class RemoteHubControl(Remote):
@@ -61,6 +62,8 @@ class RemoteFeeRing(Remote):
 class RemoteKeyStore(Remote):
     claim_key = ask(KeyStore.claim_key)
     find_key = ask(KeyStore.find_key)
+    trace_key = ask(KeyStore.trace_key)
+    store_id = ask(KeyStore.store_id)
     keep_owed = ask(KeyStore.keep_owed)
     fetch_kept = ask(KeyStore.fetch_kept)
     first_use = ask(KeyStore.first_use)

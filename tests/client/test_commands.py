@@ -12,8 +12,9 @@ import threading
 import pytest
 from click.testing import CliRunner
 
+from tests.support.api_keys import Key, tell
 from tests.support.manager import eventually
-from tollhouse import Policy, TdxPin
+from tollhouse import Client, PaymentRefused, Policy, TdxPin
 from tollhouse.cli import main
 
 
@@ -185,3 +186,26 @@ def test_saving_a_policy_keeps_the_registers_that_it_pinned(manager, trusting, t
         == 0
     )
     assert Policy.load(path).tdx == (TdxPin(**seen),)
+
+
+def test_the_client_and_call_say_why_a_payer_is_refused(deploy, settings, tmp_path):
+    manager = deploy(fees={"top_up_url": "https://shop.example"})
+    spent, poor = Key(left=4000), Key(subject="poor")
+    tell(manager, spent.figure | poor.figure, first=True, payer=10**6)
+    for key, expected in (
+        (Key(), ("key_unknown", None, None)),
+        (spent, ("key_exhausted", 1000, None)),
+        (poor, ("no_credit", 5000, "https://shop.example")),
+    ):
+        with Client(manager.url, **settings(manager, token=key.secret)) as client:
+            with pytest.raises(PaymentRefused) as caught:
+                client.call("browse")
+            if key in (spent, poor):  # asking is free
+                assert client.charge_for("a key").state == "unknown"
+        refused = caught.value
+        assert (refused.reason, refused.missing, refused.top_up_url) == expected
+        (tmp_path / "key").write_text(key.secret)
+        trust = "--ca", manager.ca, "--allow-simulated", "--token-file", tmp_path / "key"
+        result = run("call", f"{manager.url}/browse", "--data", "{}", "--max-price", 5000, *trust)
+        assert result.exit_code == 1
+        assert f"{refused.response.error} ({refused.reason})" in result.stderr

@@ -96,7 +96,7 @@ def test_what_is_not_charged_is_released(manager, client, budget):
     assert (state(budget), manager.fees()) == ((0, 0), [])
 
 
-def test_a_stream_that_we_abandon_is_spent_and_one_that_breaks_stays_reserved(
+def test_a_stream_that_we_abandon_is_spent_and_one_that_the_app_breaks_is_not(
     manager, client, budget
 ):
     cut = threading.Event()
@@ -116,7 +116,7 @@ def test_a_stream_that_we_abandon_is_spent_and_one_that_breaks_stays_reserved(
         cut.set()
         with pytest.raises(OutcomeUnknown, match="broke off"):
             answer.read()
-    assert state(budget) == (5000, 5000)
+    assert (state(budget), answer.charged, answer.pending) == ((5000, 0), 0, False)
 
 
 def test_an_unknown_outcome_stays_reserved_until_a_retry_with_its_key_settles_it(manager, settings):

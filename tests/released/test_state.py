@@ -1,5 +1,7 @@
 """A manager starts on the state directory that the release left."""
 
+import json
+
 import pytest
 from cryptography import x509
 
@@ -46,6 +48,15 @@ def test_keys_are_neither_run_nor_charged_again(upgraded):
 
     assert repeat(upgraded, "delivered", body=b"[]").code == "idempotency_mismatch"
     assert (upgraded.app.requests, len(upgraded.fees())) == ([], len(FEES))
+
+
+def test_of_a_key_with_no_kept_answer_the_first_format_cannot_say_the_fee(upgraded):
+    def state(key):
+        question = json.dumps({"key": key}).encode()
+        said = upgraded.request("POST", "/__privasys/charges", upgraded.approval(), question)
+        return said.json()["state"]
+
+    assert (state("undelivered"), state("unknown")) == ("charged", "unknown")
 
 
 def test_an_undelivered_answer_is_still_not_evicted(deploy):

@@ -23,9 +23,10 @@ from tollhouse.client.connection import HttpConnection
 from tollhouse.client.errors import ConnectionFailed
 from tollhouse.client.messages import Message, Origin
 from tollhouse.client.serials import Serials
-from tollhouse.client.transport import Request, read_all
+from tollhouse.client.transport import AnswerHead, Request, read_all
 from tollhouse.manifest.errors import ManifestError
 from tollhouse.manifest.served import Served, read_served
+from tollhouse.wire.charges import STORE_HEADER
 
 ATTEST_SECONDS = 30  # for all of connecting and attesting, waits for a busy VM included
 DOCUMENTS_SECONDS = 600
@@ -75,9 +76,10 @@ class Attester:
         self._documents_time = float("-inf")
         self._serials = Serials(trust.policy.publisher) if trust.policy.publisher else None
 
-    async def attest(self, connection: HttpConnection) -> Attestation:
+    async def attest(self, connection: HttpConnection) -> tuple[Attestation, str]:
+        """With the name of the manager's store of keys."""
         chain, key, manifest_hash = _read_leaf(connection)
-        session, evidence = await self._evidence(connection, key)
+        session, evidence, store = await self._evidence(connection, key)
         manifest = await self._served_manifest(connection, manifest_hash)
         documents, shared = await self._shared_documents(connection, evidence)
         while True:
@@ -101,9 +103,10 @@ class Attester:
                 documents, shared = await self._own_documents(connection, evidence), False
             else:
                 served = None if manifest is None else read_price_list(manifest)
-                return Attestation(
+                attestation = Attestation(
                     **vars(report), served=served, presented=presented, session=session
                 )
+                return attestation, store
 
     def _verify(self, presented: Presented) -> Report:
         if self._serials is None:
@@ -123,23 +126,23 @@ class Attester:
             raise failure
         return report
 
-    async def _evidence(self, connection: HttpConnection, key: bytes) -> tuple[Session, bytes]:
+    async def _evidence(self, connection: HttpConnection, key: bytes) -> tuple[Session, bytes, str]:
         context = secrets.token_bytes(binding.CONTEXT_BYTES)
         # Never `deterministic`: it binds no session, so a stolen key could relay it.
         for mode in ("batched", "challenge"):
             ask = {"v": 2, "mode": mode, "leaf": b64u(sha256(key)), "context": b64u(context)}
             message = Message(self._origin, "POST", "/__privasys/attest", json=ask)
-            status, body = await self._fetch(connection, message, EVIDENCE_BYTES)
-            if status != 400:
+            head, body = await self._fetch(connection, message, EVIDENCE_BYTES)
+            if head.status != 400:
                 break
-        if status != 200:
-            raise ConnectionFailed(f"{self._origin} gave no evidence: it answered {status}")
+        if head.status != 200:
+            raise ConnectionFailed(f"{self._origin} gave no evidence: it answered {head.status}")
         try:
             evidence, proof = _read_evidence(body, mode)
         except (ValueError, RecursionError) as error:
             raise ConnectionFailed(f"{self._origin} gave unusable evidence: {error}") from None
         exported = connection.exported(binding.EXPORTER_LABEL, context)
-        return Session(key, context, exported, proof), evidence
+        return Session(key, context, exported, proof), evidence, head.headers.get(STORE_HEADER, "")
 
     async def _served_manifest(
         self, connection: HttpConnection, attested_hash: bytes | None
@@ -181,14 +184,14 @@ class Attester:
             return await asyncio.to_thread(self._source.for_evidence, evidence)
 
     async def _document(self, connection: HttpConnection, path: str) -> bytes | None:
-        status, body = await self._fetch(
+        head, body = await self._fetch(
             connection, Message(self._origin, "GET", path), DOCUMENT_BYTES
         )
-        return body if status == 200 else None
+        return body if head.status == 200 else None
 
     async def _fetch(
         self, connection: HttpConnection, message: Message, most_bytes: int
-    ) -> tuple[int, bytes]:
+    ) -> tuple[AnswerHead, bytes]:
         for attempts_left in reversed(range(BUSY_ATTEMPTS)):
             head = await connection.send(Request(message, ATTEST_SECONDS))
             body = await read_all(connection.read, most_bytes)
@@ -198,7 +201,7 @@ class Attester:
             if head.status != 503 or not attempts_left or pause not in BRIEF_PAUSES:
                 break
             await asyncio.sleep(int(pause))
-        return head.status, body
+        return head, body
 
 
 def _read_leaf(connection: HttpConnection) -> tuple[list[x509.Certificate], bytes, bytes | None]:

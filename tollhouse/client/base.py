@@ -1,17 +1,17 @@
 """The methods that the attesting and the sealed client have in common."""
 
-import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Self, Unpack
 
 from tollhouse.client.attestation import Attestation
 from tollhouse.client.call import Call, Caller
 from tollhouse.client.consent import Consent
+from tollhouse.client.errors import OutcomeUnknown
 from tollhouse.client.messages import Origin, Params, tool_request
 from tollhouse.client.options import CallOptions, RequestOptions, SharedSettings, client_timeout
-from tollhouse.client.responses import Response
+from tollhouse.client.responses import Charge, Response
 from tollhouse.client.streams import MAX_BYTES, AsyncStream
 from tollhouse.client.transport import Transport
 from tollhouse.client.uploads import Files
@@ -37,7 +37,7 @@ class BaseClient(ABC):
 
     async def close(self) -> None:
         try:
-            await asyncio.gather(*self._caller.settling)
+            await self._caller.asker.close()
         finally:
             await self._caller.transport.close()
 
@@ -87,6 +87,10 @@ class BaseClient(ABC):
         answer = await self.open(method, path, **options)
         try:
             yield answer
+        except OutcomeUnknown:
+            answer.close()
+            await answer.settled()
+            raise
         finally:
             answer.close()
         await answer.settled()
@@ -94,6 +98,16 @@ class BaseClient(ABC):
     async def open(self, method: str, path: str, **options: Unpack[RequestOptions]) -> AsyncStream:
         """As `stream`, but the caller must `close` the answer."""
         return await self.new_call(method, path, options).run()
+
+    async def charge_for(
+        self, key: str, *, wait: float = 0, headers: Mapping[str, str] | None = None
+    ) -> Charge:
+        """Asks the manager what became of an idempotency key, and settles its budget by that.
+
+        It asks for up to `wait` seconds while the call is running. A key that is found not to be
+        charged is closed, so a retry then needs a new one.
+        """
+        return await self._caller.asker.charge_for(key, headers, wait)
 
     def new_call(self, method: str, path: str, options: RequestOptions) -> Call:
         """For those who must know how far a call has got, while it runs or after it fails."""

@@ -1,17 +1,17 @@
 """The blocking clients: an asynchronous one, on an event loop in a thread of its own."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Unpack
 
 from tollhouse.client.asynchronous import AsyncClient
 from tollhouse.client.attestation import Attestation
 from tollhouse.client.base import BaseClient
-from tollhouse.client.errors import ConnectionFailed
+from tollhouse.client.errors import ConnectionFailed, OutcomeUnknown
 from tollhouse.client.loop_thread import Blocking, LoopThread
 from tollhouse.client.messages import Params
 from tollhouse.client.options import CallOptions, RequestOptions, SealedSettings, Settings
-from tollhouse.client.responses import Head, Response
+from tollhouse.client.responses import Charge, Head, Response
 from tollhouse.client.sealed import AsyncSealedClient
 from tollhouse.client.streams import MAX_BYTES, AsyncStream
 from tollhouse.client.uploads import Files
@@ -82,13 +82,24 @@ class Client(Blocking):
         async def close() -> None:
             answer.close()
 
+        def settle() -> None:
+            if answer.settling:
+                with suppress(ConnectionFailed):  # the client was closed first
+                    self._thread.run(answer.settled())
+
         try:
             yield Stream(answer, self._thread)
+        except OutcomeUnknown:
+            settle()
+            raise
         finally:
             self._thread.clean_up(close)
-        if answer.pending:
-            with suppress(ConnectionFailed):  # the client was closed first
-                self._thread.run(answer.settled())
+        settle()
+
+    def charge_for(
+        self, key: str, *, wait: float = 0, headers: Mapping[str, str] | None = None
+    ) -> Charge:
+        return self._thread.run(self._client.charge_for(key, wait=wait, headers=headers))
 
 
 class SealedClient(Client):

@@ -1,12 +1,11 @@
 """The flow of every call, on either transport: price, consent, key, send, settle."""
 
-import asyncio
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 from functools import partial
 
 import msgspec
 
+from tollhouse.client.afterwards import Asker, Doubt, Moment, now
 from tollhouse.client.consent import Consent, Hold, Offer
 from tollhouse.client.credentials import Token, authorization_line, credentials_in, payer_of
 from tollhouse.client.errors import (
@@ -20,8 +19,8 @@ from tollhouse.client.key_series import IdleSeries, SeriesKey, is_spare
 from tollhouse.client.messages import WALLET_PROOF, Message, Origin, header_line
 from tollhouse.client.options import RequestOptions, check_names, checked_timeout
 from tollhouse.client.receipt_checker import ReceiptChecker
-from tollhouse.client.responses import Outcome, PaymentRefused, Response
-from tollhouse.client.streams import AsyncStream
+from tollhouse.client.responses import NOT_CHARGED, Outcome, PaymentRefused, Response
+from tollhouse.client.streams import AsyncStream, Payment
 from tollhouse.client.transport import AnswerHead, Lease, Request, ReuseFailed, Transport
 from tollhouse.manifest.mcp_paths import is_endpoint
 from tollhouse.manifest.routes import BadPath, route_key
@@ -31,17 +30,27 @@ from tollhouse.wire.price import price_text
 ATTEMPTS = 4  # each after a refusal that proves the app never got the request
 
 
-@dataclass(frozen=True, slots=True)
 class Caller:
     """What all the calls of one client share."""
 
-    origin: Origin
-    transport: Transport
-    token: Token | None
-    consent: Consent
-    timeout: float
-    idle_series: IdleSeries = field(default_factory=IdleSeries)
-    settling: set[asyncio.Task[None]] = field(default_factory=set)  # fees being asked for
+    def __init__(
+        self,
+        origin: Origin,
+        transport: Transport,
+        token: Token | None,
+        consent: Consent,
+        timeout: float,
+    ) -> None:
+        self.origin = origin
+        self.transport = transport
+        self.token = token
+        self.consent = consent
+        self.timeout = timeout
+        self.idle_series = IdleSeries()
+        self.asker = Asker(origin, token, self._fetch)
+
+    async def _fetch(self, method: str, path: str, options: RequestOptions) -> Response:
+        return await (await Call(self, method, path, options).run()).read()
 
 
 class Call:
@@ -72,7 +81,7 @@ class Call:
         self._hold: Hold | None = None
         self._payer: Hashable = None
         self._own_key: SeriesKey | None = None  # never the user's, whatever form that has
-        self._sent = False
+        self._sent: tuple[str, Moment] | None = None  # the store and time of the latest attempt
         self.approved: Offer | None = None  # the latest, however the call then ended
         # For another program's request: an MCP message can approve its own price, past any budget.
         self.refuses_mcp = False
@@ -98,10 +107,16 @@ class Call:
         attempts_left = ATTEMPTS
         while True:
             attempts_left -= 1
-            lease, request = await self._approved_request()
+            try:
+                lease, request = await self._approved_request()
+            except ConsentRefused as refusal:  # by now it holds no connection, which asking needs
+                budget = self._consent.budget if refusal.over_budget else None
+                if not (budget and await self._caller.asker.make_room(budget, refusal.price)):
+                    raise
+                lease, request = await self._approved_request()
             checker = self._receipt_checker(request)
             try:
-                head = await self._send(lease, request)
+                head = await self._send(lease, request, checker)
             except OSError as error:
                 if isinstance(error, ReuseFailed) and attempts_left and self._is_harmless():
                     continue
@@ -211,15 +226,34 @@ class Call:
         request.observe = checker.sent
         return checker
 
-    async def _send(self, lease: Lease, request: Request) -> AnswerHead:
-        self._sent = True
+    async def _send(
+        self, lease: Lease, request: Request, checker: ReceiptChecker | None
+    ) -> AnswerHead:
+        self._sent = lease.store, now()
+        if self._key and not self._own_key:
+            self._caller.asker.note_retry(self._key, self._payer, lease.store)
         try:
             return await lease.send(request)
         except BaseException:
             lease.release()
             if self._hold:
-                self._hold.unknown()
+                self._doubt(checker)
             raise
+
+    def _doubt(self, checker: ReceiptChecker | None) -> Doubt:
+        """Leaves the latest attempt's credits reserved, until the manager confirms its fee."""
+        hold, asker = self._hold, self._caller.asker
+        if not (hold and self._key and self._sent):
+            raise RuntimeError("no approved request has been sent")
+        light = checker and checker.without_bodies()
+        doubt = Doubt(
+            asker, self._key, self._payer, credentials_in(self._headers), *self._sent, light
+        )
+        if hold.earlier:
+            doubt.include(hold.earlier)
+        asker.remember(doubt)
+        hold.unknown(doubt)
+        return doubt
 
     def _is_harmless(self) -> bool:
         """Whether the request may be sent again, though the app may have got it."""
@@ -233,19 +267,16 @@ class Call:
         shown = None if self._own_key and is_spare(head.status, refusal) else self._key
         outcome = Outcome(head.status, head.headers, lease.attestation, shown, head.trailers)
         if self._wants_receipt:
-            outcome.bundle = "the call was not charged"
-        release = partial(self._release_key, refusal)
-        asking = self._fetch, self._caller.settling
-        answer = AsyncStream(outcome, lease, self._hold, checker, *asking, self._key, release)
-        if self._hold and head.repeated and answer.replayed:
-            self._hold.unknown()  # its fee may be the first copy's, and not an earlier call's
+            outcome.bundle = NOT_CHARGED
+        hold, asker = self._hold, self._caller.asker
+        payment = Payment(hold, checker, asker, self._headers, self._doubt) if hold else None
+        answer = AsyncStream(
+            outcome, lease, payment, self._key, partial(self._release_key, refusal)
+        )
+        if hold and head.repeated and answer.replayed:
+            self._doubt(checker)  # its fee may be the first copy's, and not an earlier call's
         return answer
 
     def _release_key(self, refusal: str | None) -> None:
         if self._own_key:
             self._caller.idle_series.give_back_answered(self._own_key, refusal)
-
-    async def _fetch(self, path: str) -> Response:
-        """As the payer, who may have been named by a header of this call's own."""
-        call = Call(self._caller, "GET", path, {"headers": credentials_in(self._headers)})
-        return await (await call.run()).read()

@@ -4,17 +4,22 @@ import asyncio
 import inspect
 import threading
 import time
-from collections.abc import Awaitable, Callable, Hashable
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Hashable, Iterator
 from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from tollhouse.client.attestation import Attestation
 from tollhouse.client.errors import BadRequest, ConsentRefused
 from tollhouse.manifest.model import Tool
 from tollhouse.manifest.price import Price
 
+Doubt: TypeAlias = Any  # as `afterwards.py` makes it. A budget only keeps it, for asking later.
+
 # Well inside the day for which a manager remembers a key. After that, a retry could be a second
 # charge, so it needs credits of its own.
 RETRY_SECONDS = 3600
+_MOST_PAID = 10_000  # confirmed calls that are remembered, so that their replay needs no credits
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +48,9 @@ class Budget:
         self.limit = _whole_credits("a budget", limit)
         self._spent = 0
         self._reserved = 0
-        self._unknown: dict[Hashable, float] = {}  # calls whose credits a retry may take over
+        self._unconfirmed: OrderedDict[Hold, Doubt] = OrderedDict()  # the last to be asked, last
+        self._retriable: dict[Hashable, Hold] = {}  # of those, the latest of each call
+        self._paid: OrderedDict[Hashable, tuple[float, str | None]] = OrderedDict()
         self._lock = threading.Lock()
 
     @property
@@ -63,26 +70,58 @@ class Budget:
     def __repr__(self) -> str:
         return f"Budget(limit={self.limit}, spent={self._spent}, reserved={self._reserved})"
 
-    def _reserve(self, offer: Offer, call: Hashable) -> float | None:
-        """If this is a retry that took over an earlier reservation, the time of that."""
+    def doubts_for(self, credits: int) -> Iterator[Doubt]:
+        """The calls to ask about, if that could leave room for so many credits. They take turns."""
         with self._lock:
-            since = self._unknown.pop(call, None)
-            if since is not None and time.time() - since < RETRY_SECONDS:
-                return since
-            left = self.limit - self._spent - self._reserved
-            if offer.credits > left:
-                raise _refused(offer, f"the budget has only {left} left")
-            self._reserved += offer.credits
-            return None
+            holds = list(self._unconfirmed)
+        if self.remaining + sum(hold._reserved for hold in holds) >= credits:
+            for hold in holds:
+                with self._lock:
+                    if doubt := self._unconfirmed.get(hold):
+                        self._unconfirmed.move_to_end(hold)
+                if doubt:
+                    yield doubt
 
-    def _settle(self, reserved: int, spent: int) -> None:
+    def _reserve(self, hold: "Hold") -> None:
+        call, credits, oldest = hold._call, hold.offer.credits, time.time() - RETRY_SECONDS
         with self._lock:
-            self._reserved -= reserved
-            self._spent += spent
+            earlier = self._retriable.pop(call, None)
+            if earlier and earlier._since > oldest:
+                hold.earlier = self._unconfirmed.pop(earlier)
+                hold._since, hold._reserved = earlier._since, earlier._reserved
+            elif call in self._paid and self._paid[call][0] > oldest:
+                hold._since = self._paid[call][0]
+            elif credits > (left := self.limit - self._spent - self._reserved):
+                raise _refused(hold.offer, f"the budget has only {left} left", over_budget=True)
+            else:
+                hold._reserved = credits
+                self._reserved += credits
 
-    def _keep(self, call: Hashable, since: float) -> None:
+    def _settle(self, hold: "Hold", spent: int) -> None:
         with self._lock:
-            self._unknown[call] = since
+            self._reserved -= hold._reserved
+            self._spent += min(spent, hold.offer.credits)
+            if spent and self._paid:  # so the manager had forgotten that call
+                self._paid.pop(hold._call, None)
+
+    def _keep(self, hold: "Hold", doubt: Doubt) -> None:
+        with self._lock:
+            self._unconfirmed[hold] = doubt
+            self._retriable[hold._call] = hold
+
+    def _confirm(self, hold: "Hold", credits: int, call_id: str | None) -> None:
+        call = hold._call
+        with self._lock:
+            if self._unconfirmed.pop(hold, None) is None:
+                return
+            if self._retriable.get(call) is hold:
+                del self._retriable[call]
+            self._reserved -= hold._reserved
+            if credits and (call not in self._paid or self._paid[call][1] != call_id):
+                self._spent += min(credits, hold.offer.credits)
+                self._paid[call] = hold._since, call_id
+                if len(self._paid) > _MOST_PAID:
+                    self._paid.popitem(last=False)
 
 
 class Hold:
@@ -90,31 +129,47 @@ class Hold:
 
     def __init__(self, offer: Offer, budget: Budget | None, call: Hashable) -> None:
         self.offer = offer
+        self.earlier: Doubt | None = None  # of a retry that took over that attempt's credits
         self._budget = budget
         self._call = (call, offer.credits)
-        self._unknown_since = budget._reserve(offer, self._call) if budget else None
+        self._since = time.time()
+        self._reserved = 0
+        self._ended = False
+        if budget:
+            budget._reserve(self)
+
+    @property
+    def unconfirmed(self) -> bool:
+        return self._budget is not None and self in self._budget._unconfirmed
 
     def charged(self, credits: int, *, replayed: bool) -> None:
         """Frees the rest."""
-        # A replay is an earlier call's fee. It counts only if that call's outcome was unknown.
-        if replayed and self._unknown_since is None:
-            self.not_charged()
-        elif budget := self._end():
-            budget._settle(self.offer.credits, min(credits, self.offer.credits))
+        # A replay is an earlier call's fee. It counts only if that call's credits are held here.
+        if replayed and not (self.earlier and self._reserved):
+            credits = 0
+        if budget := self._end():
+            budget._settle(self, credits)
 
     def not_charged(self) -> None:
-        if self._unknown_since is not None:  # which says nothing about the earlier attempt
-            self.unknown()
+        if self.earlier:  # which says nothing about that attempt
+            self.unknown(self.earlier)
         elif budget := self._end():
-            budget._settle(self.offer.credits, 0)
+            budget._settle(self, 0)
 
-    def unknown(self) -> None:
-        if budget := self._end():
-            budget._keep(self._call, self._unknown_since or time.time())
+    def unknown(self, doubt: Doubt | None = None) -> None:
+        """A call with no key cannot be asked about, so its credits stay reserved."""
+        if (budget := self._end()) and doubt:
+            budget._keep(self, doubt)
+            doubt.cover(self)
+
+    def confirm(self, credits: int, call_id: str | None) -> None:
+        """After `unknown`, with the manager's last word. A retry that took over settles itself."""
+        if self._budget:
+            self._budget._confirm(self, credits, call_id)
 
     def _end(self) -> Budget | None:
-        budget, self._budget = self._budget, None
-        return budget
+        ended, self._ended = self._ended, True
+        return None if ended else self._budget
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -153,9 +208,9 @@ async def _answer(ask: Callable[[Offer], bool | Awaitable[bool]], offer: Offer) 
     return await answer if inspect.isawaitable(answer) else answer
 
 
-def _refused(offer: Offer, why: str) -> ConsentRefused:
+def _refused(offer: Offer, why: str, over_budget: bool = False) -> ConsentRefused:
     return ConsentRefused(
-        f"{offer.tool.name} charges {offer}, but {why}", offer.credits, offer.price
+        f"{offer.tool.name} charges {offer}, but {why}", offer.credits, offer.price, over_budget
     )
 
 

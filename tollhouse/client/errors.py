@@ -21,16 +21,20 @@ class ConnectionFailed(TollhouseError):
 class ConsentRefused(TollhouseError):
     """The caller's own policy would not pay `price` credits. Nothing was charged."""
 
-    def __init__(self, message: str, price: int, rule: Price | None = None) -> None:
+    def __init__(
+        self, message: str, price: int, rule: Price | None = None, over_budget: bool = False
+    ) -> None:
         super().__init__(message)
         self.price = price  # of a metered price, its maximum
         self.rule = rule or Price(price)
+        self.over_budget = over_budget
 
 
 class OutcomeUnknown(TollhouseError):
     """The request was sent, but no whole answer came. A priced call may have been charged.
 
-    Send the same request with this `idempotency_key` to get the answer without a second charge.
+    Send the same request with this `idempotency_key` to get the answer without a second charge,
+    or pass the key to `charge_for` to learn whether there was a fee.
     """
 
     def __init__(self, reason: str, idempotency_key: str | None) -> None:

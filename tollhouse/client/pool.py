@@ -22,7 +22,10 @@ _OUTDATED = ("misdirected", "approval_required", "approval_mismatch")
 class AttestedConnection:
     """A Lease, from `Pool.acquire` until `release`."""
 
-    def __init__(self, pool: "Pool", http: HttpConnection, attestation: Attestation) -> None:
+    def __init__(
+        self, pool: "Pool", http: HttpConnection, attestation: Attestation, store: str
+    ) -> None:
+        self.store = store
         self.http = http
         self.attestation = attestation
         self.served = attestation.served
@@ -130,14 +133,14 @@ class Pool:
         self._check_open()
         http = await HttpConnection.open(self._origin, self._address)
         try:
-            attestation = await self._attester.attest(http)
+            attestation, store = await self._attester.attest(http)
             self._check_open()
             if not http.reusable:
                 raise LeafReplaced(f"{self._origin} closes each connection once it is attested")
         except BaseException:
             http.drop()
             raise
-        return AttestedConnection(self, http, attestation)
+        return AttestedConnection(self, http, attestation, store)
 
     def _check_open(self) -> None:
         if self._closed:

@@ -18,7 +18,7 @@ from tollhouse.client.errors import (
     OutcomeUnknown,
 )
 from tollhouse.client.gateway import SessionKeyChanged
-from tollhouse.client.responses import PaymentRefused, Response, StatusError
+from tollhouse.client.responses import Charge, PaymentRefused, Response, StatusError
 from tollhouse.client.sdks.httpx_transport import AsyncHttpxTransport, HttpxTransport
 from tollhouse.client.sealed import AsyncSealedClient
 from tollhouse.client.sign_in.grants import SignInFailed
@@ -38,6 +38,7 @@ __all__ = [
     "BootPin",
     "Budget",
     "Bundle",
+    "Charge",
     "Check",
     "Client",
     "ClientCredentials",

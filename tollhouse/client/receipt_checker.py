@@ -1,6 +1,7 @@
 """Watches one call's bytes, so that its receipt can be held against what really happened."""
 
-from collections.abc import Sequence
+import copy
+from typing import Self
 
 from cryptography.hazmat.primitives.asymmetric import ec
 
@@ -21,9 +22,10 @@ KEPT_BYTES = 16 * 1024 * 1024  # beyond that, a bundle has only the hashes of th
 
 class ReceiptChecker:
     def __init__(self, message: Message, offer: Offer) -> None:
-        self._message = message
+        self._method, self._target = message.method, message.target
         self._offer = offer
         self._status = 0
+        self._response = response_hasher(0)
         self._request = request_hasher(message.method, message.target)
         self._bodies: tuple[bytearray, bytearray] | None = (bytearray(), bytearray())
 
@@ -39,7 +41,13 @@ class ReceiptChecker:
         self._response.update(piece)
         self._keep(1, piece)
 
-    def bundle(self, compact: str, call_id: str | None, charged: int) -> Bundle:
+    def without_bodies(self) -> Self:
+        light = copy.copy(self)
+        light._bodies = None
+        return light
+
+    def bundle(self, compact: str, call_id: str | None, charged: int, whole: bool = True) -> Bundle:
+        """Of an answer that is not `whole`, the manager may have sent more than arrived."""
         if (attestation := self._offer.attestation) is None:
             raise ReceiptError("only an attested connection can prove one")
         key, presented = attestation.leaf.public_key(), attestation.presented
@@ -48,14 +56,15 @@ class ReceiptChecker:
         receipt = read_receipt(compact, key)
         if receipt.manifest_hash != attestation.manifest_hash:  # as in a replay
             raise ReceiptError("the price list under which the call was made is no longer served")
-        observed: Sequence[tuple[str, object]] = (
+        observed: list[tuple[str, object]] = [
             ("call_id", call_id),
             ("credits", charged),
             ("image_digest", attestation.image_digest),
             ("profile", attestation.profile),
             ("request_hash", self._request.digest()),
-            ("response_hash", self._response.digest()),
-        )
+        ]
+        if whole:
+            observed.append(("response_hash", self._response.digest()))
         for name, value in observed:
             if getattr(receipt, name) != value:
                 raise ReceiptError(f"the receipt's {name} is not that of this call")
@@ -65,7 +74,7 @@ class ReceiptChecker:
             presented.evidence,
             presented.collateral,
             presented.manifest,
-            self._exchange(),
+            self._exchange() if receipt.response_hash == self._response.digest() else None,
             pem(*presented.chain) if attestation.rests_on_ca else None,
             presented.boot_log,
             presented.release,
@@ -77,7 +86,7 @@ class ReceiptChecker:
         if self._bodies is None:
             return None
         request, response = map(bytes, self._bodies)
-        return Exchange(self._message.method, self._message.target, request, self._status, response)
+        return Exchange(self._method, self._target, request, self._status, response)
 
     def _keep(self, side: int, piece: bytes) -> None:
         if self._bodies is not None:

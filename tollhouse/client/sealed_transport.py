@@ -15,6 +15,7 @@ from tollhouse.client.messages import WALLET_PROOF, Message, Origin
 from tollhouse.client.responses import Outcome, Response
 from tollhouse.client.transport import AnswerHead, Request, read_all
 from tollhouse.manifest.served import Served
+from tollhouse.wire.charges import STORE_HEADER
 
 _LIFE_SECONDS = sealed.MAX_LIFE_SECONDS // 2  # which allows for as much skew in either direction
 _ENVELOPE_OVERHEAD_BYTES = 64
@@ -23,7 +24,8 @@ _ENVELOPE_OVERHEAD_BYTES = 64
 class SealedLease:
     attestation = None  # the pinned key was attested elsewhere
 
-    def __init__(self, gateway: Gateway, served: Served | None) -> None:
+    def __init__(self, gateway: Gateway, served: Served | None, store: str = "") -> None:
+        self.store = store
         self.served = served
         self._gateway = gateway
         self._answer: SealedAnswer | None = None
@@ -80,6 +82,7 @@ class SealedTransport:
         self._gateway = gateway
         self._timeout = timeout
         self._served: Served | None = None
+        self._store = ""  # the pinned key is one process's, so every call goes to this one
 
     def check(self, message: Message, wants_receipt: bool) -> None:
         if _whole_body(message) and message.method == "GET":
@@ -89,7 +92,7 @@ class SealedTransport:
 
     async def acquire(self) -> SealedLease:
         self._served = self._served or await self._price_list()
-        return SealedLease(self._gateway, self._served)
+        return SealedLease(self._gateway, self._served, self._store)
 
     async def close(self) -> None:
         await self._gateway.close()
@@ -112,6 +115,7 @@ class SealedTransport:
         served = read_price_list(body)
         if "sealed_billing" not in served.document:
             raise ConnectionFailed(f"{self._origin} does not announce sealed billing")
+        self._store = head.headers.get(STORE_HEADER, "")
         return served
 
 

@@ -2,17 +2,29 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
+from typing import NamedTuple
 
 from tollhouse.attestation.errors import TollhouseError
-from tollhouse.client.afterwards import Fetch, fetch_charge, fetch_receipt
+from tollhouse.client.afterwards import ASKING_SECONDS, Asker, Credentials, Doubt
 from tollhouse.client.consent import Hold
 from tollhouse.client.errors import OutcomeUnknown, describe
 from tollhouse.client.receipt_checker import ReceiptChecker
-from tollhouse.client.responses import Head, Outcome, Response
+from tollhouse.client.responses import NOT_CHARGED, Charge, Head, Outcome, Response
 from tollhouse.client.transport import Lease
+from tollhouse.wire.charges import Statement
 from tollhouse.wire.sizes import MIB
 
 MAX_BYTES = 256 * MIB
+
+
+class Payment(NamedTuple):
+    """What it takes to settle an approved call."""
+
+    hold: Hold
+    checker: ReceiptChecker | None
+    asker: Asker
+    credentials: Credentials
+    doubt: Callable[[ReceiptChecker | None], Doubt]
 
 
 class AsyncStream(Head):
@@ -22,26 +34,21 @@ class AsyncStream(Head):
         self,
         outcome: Outcome,
         lease: Lease,
-        hold: Hold | None,
-        checker: ReceiptChecker | None,
-        fetch: Fetch,
-        settling: set[asyncio.Task[None]],
+        payment: Payment | None,
         key: str | None,
         release_key: Callable[[], None],
     ) -> None:
         super().__init__(outcome)
         self._lease: Lease | None = lease
-        self._hold = hold
-        self._checker = checker
-        self._fetch = fetch
-        self._settling = settling  # of all the client's calls
         self._asking: asyncio.Task[None] | None = None
         self._key = key  # as sent, though the head may not show it
         self._release_key = release_key
         self._complete = False
-        if hold and not (self.ok and (self.charged or self.pending)):
-            hold.not_charged()
-            self._hold = self._checker = None
+        if payment and not (self.ok and (self.charged or self.pending)):
+            payment.hold.not_charged()
+            payment = None
+        self._payment = payment
+        self._checker = payment.checker if payment else None
         if self._checker:
             self._checker.answered(self.status)
             outcome.bundle = "the answer has not been read to its end"
@@ -60,8 +67,8 @@ class AsyncStream(Head):
             piece = await self._lease.read()
         except OSError as error:
             # If the app broke off there is no fee; if the network did, there is.
-            if self._hold and not self.pending:
-                self._hold.unknown()
+            if self._lease is not None:
+                self.outcome.broke = not self.replayed
             self.close()
             reason = f"the answer broke off: {describe(error)}"
             raise OutcomeUnknown(reason, self._key) from error
@@ -71,10 +78,8 @@ class AsyncStream(Head):
             self._complete = True
             self.close()
             await self.settled()
-            if self._checker and not self.charged:
-                self.outcome.bundle = "the call was not charged"
-            elif self._checker:
-                await self._collect_receipt(self._checker)
+            if self._payment and self._checker:
+                await self._collect_receipt(self._payment, self._checker)
             self._release_key()
         return piece
 
@@ -92,35 +97,41 @@ class AsyncStream(Head):
         return Response(self.outcome, b"".join(pieces))
 
     def close(self) -> None:
-        """Hanging up on a paid answer does not cancel its fee. A metered fee is then asked for."""
-        if self._lease is not None:
-            lease, self._lease = self._lease, None
-            lease.release()
-            if self.pending:
-                self._asking = task = asyncio.get_running_loop().create_task(self._ask_for_fee())
-                self._settling.add(task)
-                task.add_done_callback(self._settling.discard)
-            elif self._hold:
-                self._hold.charged(self.charged, replayed=self.replayed)
+        """Hanging up on a paid answer does not cancel its fee. What is not known is asked for."""
+        if self._lease is None:
+            return
+        lease, self._lease = self._lease, None
+        lease.release()
+        if (payment := self._payment) is None:
+            return
+        if not self.pending:
+            payment.hold.charged(self.charged, replayed=self.replayed)
+        if self.pending or (self._checker and not (self._complete or self.replayed)):
+            self._asking = payment.asker.start(self._confirm(payment.doubt(self._checker)))
+
+    @property
+    def settling(self) -> bool:
+        return self._asking is not None and not self._asking.done()
 
     async def settled(self) -> None:
         """After `close`, returns once the fee is known, or has been asked for in vain."""
         if self._asking:
             await asyncio.shield(self._asking)
 
-    async def _ask_for_fee(self) -> None:
-        try:
-            self.outcome.trailers = await fetch_charge(self._fetch, self.call_id) or {}
-        finally:
-            if self._hold and self.pending:
-                self._hold.unknown()
-            elif self._hold:
-                self._hold.charged(self.charged, replayed=False)
+    async def _confirm(self, doubt: Doubt) -> None:
+        said = await doubt.asker.resolve(doubt, ASKING_SECONDS)
+        if said.state in ("charged", "not_charged"):
+            if said.call_id != self.call_id:  # so this call left its key free, and was free itself
+                said = Statement("not_charged")
+            self.outcome.confirmed = Charge.of(said, self._checker)
 
-    async def _collect_receipt(self, checker: ReceiptChecker) -> None:
+    async def _collect_receipt(self, payment: Payment, checker: ReceiptChecker) -> None:
+        if not self.charged:
+            self.outcome.bundle = NOT_CHARGED
+            return
         try:
             compact = self.headers.get("X-Billing-Receipt")
-            compact = compact or await fetch_receipt(self._fetch, self.call_id)
+            compact = compact or await payment.asker.receipt(self.call_id, payment.credentials)
             self.outcome.bundle = checker.bundle(compact, self.call_id, self.charged)
         except TollhouseError as error:
             self.outcome.bundle = str(error)

@@ -43,6 +43,10 @@ class Lease(Protocol):
     @property
     def attestation(self) -> Attestation | None: ...
 
+    @property
+    def store(self) -> str:
+        """The name of the manager's store of keys, or "" if it gave none."""
+
     async def prepare(self, request: Request) -> bool:
         """Whether `send` may follow at once. Whatever this raises, the request was not sent."""
 

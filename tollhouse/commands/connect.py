@@ -10,7 +10,7 @@ import uvloop
 
 from tollhouse.client.consent import Budget, Consent
 from tollhouse.client.messages import split_url
-from tollhouse.client.sdks.forwarder import Charge, Forwarder
+from tollhouse.client.sdks.forwarder import Forwarder, Report
 from tollhouse.commands.display import echo_fields, printable, showing_failure
 from tollhouse.commands.listening import open_listener
 from tollhouse.commands.options import Connection, connection_options, json_option, max_price_option
@@ -71,11 +71,13 @@ async def _run(forwarder: Forwarder, listener: socket.socket, path: str, as_json
         await stopped.wait()
 
 
-def _log_charge(budget: Budget, charge: Charge) -> None:
-    offer, head, complete = charge
+def _log_charge(budget: Budget, report: Report) -> None:
+    offer, head, complete = report
     if head is None:
         what = f"no answer came; at most {in_both_units(offer.credits)}"
-    elif head.pending or (not complete and "X-Billing-Charged" in head.headers):
+    elif head.pending or (
+        not (complete or head.outcome.confirmed) and "X-Billing-Charged" in head.headers
+    ):
         # A fee that the head states is void if it was the app that broke off.
         what = f"ended early; at most {in_both_units(head.charged or offer.credits)}"
     else:

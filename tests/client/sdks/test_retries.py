@@ -182,6 +182,20 @@ def test_a_budget_for_one_call_covers_its_retries_and_a_person_is_asked_once(
     assert (budget.spent, budget.reserved, len(asked)) == (5000, 0, 1)
 
 
+def test_a_retry_of_a_call_that_the_budget_found_to_be_free_is_a_new_call(
+    manager, over_transport, relay, ask
+):
+    budget = Budget(5000)
+    way = over_transport(consent=Consent(budget=budget))
+    manager.app.script = lambda seen: relay.cut() or seen.answer(500)
+    assert post(way, ask, 0).json()["error"]["code"] == "outcome_unknown"
+    manager.app.script = lambda seen: seen.answer(500)
+    eventually(lambda: post(way, {"user": "another call"}, 0).status_code == 500)
+    manager.app.script = say
+    assert post(way, ask, 1).is_success
+    assert (budget.spent, budget.reserved, len(manager.fees())) == (5000, 0, 1)
+
+
 def test_an_answer_that_nobody_claims_is_counted_and_still_not_paid_twice(
     manager, over_transport, ask, monkeypatch
 ):

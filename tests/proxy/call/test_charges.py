@@ -1,224 +1,207 @@
-"""Each way that an approved call can end, and what it costs."""
+"""What the manager says became of a key, held against the fees that it records."""
 
-import contextlib
-import errno
-import http.client
+import json
 import os
-import socket
-import struct
+import random
+import secrets
+import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.manager import encode_request, eventually, read_response
+from tests.support.manager import children_of, encode_request, eventually, read_response, tool
+from tests.support.metered import CHAT, FEE, RULE, answering, counts, price_of
+from tollhouse.wire.keys import new_series, series_key
 
-FIN_WAIT1 = 4  # the TCP state until the other end has had our close
-
-
-@pytest.fixture(scope="module", params=[1, 2], ids=["one worker", "two workers"])
-def manager_options(request):
-    return {"workers": request.param, "limits": {"stall_seconds": 2, "first_byte_seconds": 3}}
+MANIFEST = {"tools": [tool("browse", 5000), CHAT]}
+PATH = "/__privasys/charges"
 
 
-def closing_after(data):
-    def script(seen):
-        seen.send(data)
-        seen.close()
-
-    return script
-
-
-def fees_at_rest(manager):
-    manager.settle_down()
-    return len(manager.fees())
+@pytest.fixture(scope="module")
+def module_manager(module_deploy):
+    manager = module_deploy(start=False, manifest=MANIFEST, workers=2)
+    manager.config["apps"].append(manager.entry(MANIFEST, "other", "other.test", app_id="cd" * 16))
+    return manager.start()
 
 
-@pytest.mark.parametrize(
-    "answer",
-    [
-        b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok",
-        b"HTTP/1.1 204 No Content\r\n\r\n",
-        b"HTTP/1.1 299 \r\nTransfer-Encoding: chunked\r\n\r\n2\r\nok\r\n0\r\n\r\n",
-        b"HTTP/1.0 200 OK\r\n\r\nends with a clean close",
-        b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\n"
-        b"HTTP/1.1 201 Created\r\nContent-Length: 0\r\n\r\n",
-    ],
-)
-def test_a_complete_2xx_costs_one_fee(manager, answer):
-    manager.app.script = closing_after(answer)
-    assert manager.pay().charged == "5000 credits"
-    assert len(manager.fees()) == 1
+@pytest.fixture(params=["ordinary", "in a series"])
+def key(request):
+    return secrets.token_hex() if request.param == "ordinary" else series_key(new_series(), 3)
 
 
-@pytest.mark.parametrize("status", [302, 304, 402, 404, 500])
-def test_any_other_status_is_relayed_and_free(manager, status):
-    headers = [(b"Location", b"/free")]
-    manager.app.script = lambda seen: seen.answer(status, b"", headers)
-    answer = manager.pay()
-    assert (answer.status, answer.charged, answer.code) == (status, None, None)
-    assert answer.headers["X-Billing-Call-Id"] is None
-    assert (len(manager.app.requests), manager.fees()) == (1, [])
+def just_now(manager):
+    store = manager.request("GET", "/__privasys/manifest").headers["X-Tollhouse-Store"]
+    return {"store": store, "seconds_ago": 1}
 
 
-@pytest.mark.parametrize("method", ["GET", "PUT"])
-@pytest.mark.parametrize(
-    "answer",
-    [
-        b"",
-        b"garbage\r\n\r\n",
-        b"HTTP/1.1 200 OK\r\nContent-Le",
-        b"HTTP/1.1 100 Continue\r\n\r\n",
-        b"HTTP/1.1 999 Odd\r\nContent-Length: 0\r\n\r\n",
-        b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n",
-        b"HTTP/1.1 200 OK\r\nTransfer-Encoding: gzip\r\n\r\nx",
-        b"HTTP/1.1 200 OK\r\nX: " + b"x" * 1_000_000 + b"\r\n\r\n",
-    ],
-    ids=range(8),
-)
-def test_no_usable_answer_is_a_502_and_never_a_resend(manager, method, answer):
-    manager.pay("/free")  # a pooled connection is what tempts a proxy to resend
-    manager.app.script = closing_after(answer)
-    refused = manager.pay(method=method, body=b"")
-    assert (refused.status, refused.body) == (502, b"upstream unavailable\n")
-    assert (len(manager.app.requests), manager.fees()) == (2, [])
+def question(manager, key, sent=None, subject="payer", host="localhost"):
+    body = json.dumps({"key": key, "sent": sent}).encode()
+    return manager.request("POST", PATH, manager.approval(subject=subject), body, host)
 
 
-def test_an_answer_sent_twice_never_reaches_the_next_caller(manager):
-    one = b"HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\n"
-    manager.app.script = lambda seen: seen.send(one + b"first" + one + b"extra")
-    assert [manager.pay().body for _ in range(3)] == [b"first"] * 3
+def state(manager, key, sent=None, **who):
+    return question(manager, key, sent, **who).json()["state"]
 
 
-def test_an_app_that_never_answers_is_a_504(manager):
-    manager.app.script = lambda seen: seen.wait_for_hang_up()
-    assert manager.pay().status == 504
-    assert manager.fees() == []
+def pay(manager, key):
+    return manager.pay(headers={"Idempotency-Key": key})
 
 
-def test_a_caller_who_leaves_before_the_head_pays_nothing_and_cancels_the_call(manager):
-    cancelled = threading.Event()
-    manager.app.script = lambda seen: (seen.wait_for_hang_up(), cancelled.set())
-    before = manager.metric("tollhouse_abandoned_calls_total")
-    with manager.begin():
-        eventually(lambda: manager.app.requests)
-    assert cancelled.wait(30)
-    assert fees_at_rest(manager) == 0
-    assert manager.metric("tollhouse_abandoned_calls_total") == before + 1
+def begin(manager, key, finish):
+    before = len(manager.app.requests)
+    manager.app.script = lambda seen: (finish.wait(30), seen.answer())
+    sock = manager.begin(headers={"Idempotency-Key": key})
+    eventually(lambda: len(manager.app.requests) > before)
+    return sock
 
 
-def reset(seen):
-    seen.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-    seen.stream.close()
-    seen.sock.close()
+def test_an_abandoned_call_is_running_and_then_charged(manager, key):
+    begin(manager, key, finish := threading.Event()).close()
+    assert {state(manager, key, just_now(manager)) for _ in range(6)} == {"running"}
+    finish.set()
+    eventually(lambda: state(manager, key) != "running")
+    [fee] = manager.fees()
+    said = {"state": "charged", "call_id": fee["call_id"], "credits": 5000}
+    assert question(manager, key).json() == said
+    assert pay(manager, key).headers["Idempotent-Replayed"] == "true"
 
 
-@pytest.mark.parametrize(
-    ("start", "ending"),
-    [
-        (b"Content-Length: 9\r\n\r\npart", lambda seen: seen.close()),
-        (b"Transfer-Encoding: chunked\r\n\r\n4\r\npart\r\n", lambda seen: seen.close()),
-        (b"Transfer-Encoding: chunked\r\n\r\n4\r\npart\r\n", lambda seen: seen.send(b"zz\r\n")),
-        (b"Transfer-Encoding: chunked\r\n\r\n", lambda seen: seen.wait_for_hang_up()),
-        (b"\r\npart", reset),
-    ],
-    ids=["short", "no last chunk", "bad chunk", "stall", "reset"],
-)
-def test_a_2xx_that_the_app_breaks_off_is_free_and_never_looks_complete(manager, start, ending):
-    head_read = threading.Event()
+def test_a_key_that_has_not_come_is_closed_before_it_is_said_not_to_be_charged(manager, key):
+    assert [state(manager, key, just_now(manager)) for _ in range(2)] == ["not_charged"] * 2
+    late = pay(manager, key)
+    assert (late.status, late.code) == (409, "idempotency_closed")
+    assert (manager.app.requests, manager.fees()) == ([], [])
 
-    def script(seen):
-        seen.send(b"HTTP/1.1 200 OK\r\n" + start)
-        head_read.wait(30)
-        ending(seen)
 
+@pytest.mark.parametrize("script", [lambda seen: seen.answer(500), lambda seen: seen.close()])
+def test_a_failed_call_is_not_charged_and_cannot_then_run_again(manager, key, script):
     manager.app.script = script
-    with manager.begin() as sock:
-        answer = http.client.HTTPResponse(sock)
-        answer.begin()
-        head_read.set()
-        assert answer.headers["X-Billing-Charged"] == "5000 credits"
-        with pytest.raises((http.client.IncompleteRead, OSError)):
-            answer.read()
-        answer.close()
-    assert fees_at_rest(manager) == 0
+    assert pay(manager, key).status >= 500
+    assert state(manager, key, just_now(manager)) == "not_charged"
+    manager.app.reset()
+    assert (pay(manager, key).status, manager.fees()) == (409, [])
 
 
-def endless(seen):
-    seen.start_stream()
-    for _ in range(100_000):
-        seen.chunk(bytes(10_000))
+def test_without_proof_of_where_and_when_a_missing_key_is_unknown_and_stays_open(manager, key):
+    sent = just_now(manager)
+    for doubtful in (None, sent | {"store": "another"}, sent | {"seconds_ago": 43_200}):
+        assert state(manager, key, doubtful) == "unknown"
+    assert pay(manager, key).charged
+    assert state(manager, key, sent | {"store": "another"}) == "charged"
 
 
-@pytest.mark.parametrize("script", [endless, lambda seen: seen.start_stream()])
-def test_a_caller_who_hangs_up_after_a_2xx_head_pays(manager, script):
-    manager.app.script = script
-    with manager.begin() as sock:
-        assert sock.recv(12) == b"HTTP/1.1 200"
-    assert fees_at_rest(manager) == 1
+def test_a_free_failure_here_says_nothing_of_an_attempt_elsewhere(manager, key):
+    manager.app.script = lambda seen: seen.close()
+    pay(manager, key)
+    assert state(manager, key, just_now(manager) | {"store": "another"}) == "unknown"
 
 
-def test_a_caller_who_stops_reading_pays(manager):
-    manager.app.script = endless
-    with manager.begin():
-        eventually(manager.fees)
-    assert fees_at_rest(manager) == 1
-
-
-def test_a_caller_who_spoils_the_upload_after_a_2xx_head_pays(manager):
-    manager.app.reads_body = False
-    manager.app.script = lambda seen: (seen.start_stream(), seen.wait_for_hang_up())
-    with manager.begin(headers={"Transfer-Encoding": "chunked"}, body=b"") as sock:
-        assert sock.recv(12) == b"HTTP/1.1 200"
-        sock.sendall(b"zz\r\n")
-        eventually(manager.fees)
-    assert fees_at_rest(manager) == 1
-
-
-def test_a_pull_sees_every_call_answered_before_it(manager):
-    for expected in range(1, 21):
-        with manager.begin() as sock:
-            read_response(sock)
-            assert len(manager.fees()) == expected
+def test_only_the_payer_learns_of_a_call_or_closes_a_key_and_only_at_its_app(manager, key):
+    sent = just_now(manager)
+    assert question(manager, key, sent, subject="stranger").json() == {"state": "not_charged"}
+    assert pay(manager, key).charged
+    assert question(manager, key, sent, host="other.test").json() == {"state": "unknown"}
+    assert question(manager, key, sent, subject="stranger").json() == {"state": "not_charged"}
+    nobody = manager.request("POST", PATH, body=json.dumps({"key": key}).encode())
+    assert (nobody.status, nobody.code) == (403, "payer_required")
 
 
 @pytest.mark.parametrize(
-    "behind",
-    [encode_request("GET", "/free") * 40, encode_request("POST", "/free", body=bytes(150_000))],
-    ids=["many requests", "an upload"],
+    ("body", "status"),
+    [
+        (b"", 400),
+        (b'{"key": ""}', 400),
+        (b'{"key": "\xff"}', 400),
+        (b'{"key": "a", "snet": null}', 400),
+        (b'{"key": "a", "sent": {"store": "", "seconds_ago": -1}}', 400),
+        (b" " * 5000, 413),
+    ],
 )
-def test_leaving_is_noticed_even_while_we_have_stopped_reading(manager, behind):
-    left = threading.Event()
-    manager.app.script = lambda seen: (left.wait(30), seen.answer())
-    with manager.begin() as sock:
-        eventually(lambda: manager.app.requests)
-        sock.sendall(behind)
-        sock.shutdown(socket.SHUT_WR)
-        eventually(lambda: sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0] != FIN_WAIT1)
-        left.set()
-        assert fees_at_rest(manager) == 0
+def test_a_bad_question_is_refused(manager, body, status):
+    assert manager.request("POST", PATH, manager.approval(), body).status == status
 
 
-def unstated_length(seen):
-    seen.send(b"HTTP/1.0 200 OK\r\n\r\npart")
+@pytest.mark.parametrize("seed", range(2))
+def test_whichever_wins_a_race_with_the_question_the_answer_holds(manager, seed):
+    generator, sent = random.Random(seed), just_now(manager)
+    said = {}
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(20):
+            key = generator.choice([secrets.token_hex(), series_key(new_series(), seed)])
+            steps = [(pay, manager, key), (state, manager, key, sent)]
+            generator.shuffle(steps)
+            done = {step[0]: pool.submit(*step) for step in steps}
+            said[done[state].result(), done[pay].result().status, state(manager, key, sent)] = key
+    allowed = {
+        ("not_charged", 409, "not_charged"),
+        ("running", 200, "charged"),
+        ("charged", 200, "charged"),
+    }
+    assert said.keys() <= allowed
+    assert len(manager.fees()) == len(manager.app.requests)
 
 
-def test_a_stream_that_an_unload_cuts_is_free_and_never_looks_complete(deploy):
-    manager = deploy(limits={"drain_seconds": 0.2})
-    manager.app.script = unstated_length
-    with manager.begin() as sock:
-        assert sock.recv(12) == b"HTTP/1.1 200"
-        manager.admin("DELETE", "/api/v1/containers/browser")
-        with contextlib.suppress(OSError):
-            manager.app.requests[0].close()
-        assert not sock.makefile("rb").read().endswith(b"0\r\n\r\n")
-    assert fees_at_rest(manager) == 0
+def test_the_fee_outlasts_the_answer_until_the_series_moves_on(deploy):
+    manager, series = deploy(manifest=MANIFEST, limits={"stored_answer_bytes": 1}), new_series()
+    sent, first, second = just_now(manager), series_key(series, 0), series_key(series, 1)
+    manager.app.script = answering()
+    metered = {"Idempotency-Key": first, "X-Billing-Approved": price_of(RULE).text}
+    assert manager.pay("/chat", metered).charged
+    said = question(manager, first, sent).json()
+    assert (said["state"], said["credits"], said["usage"]) == ("charged", FEE, counts(1))
+    manager.app.script = lambda seen: seen.close()
+    pay(manager, second)
+    assert [state(manager, key, sent) for key in (first, second)] == ["unknown", "not_charged"]
 
 
-def test_an_http_1_0_stream_that_a_shutdown_cuts_is_reset(deploy):
-    manager = deploy(limits={"drain_seconds": 0.2})
-    manager.app.script = unstated_length
-    with manager.connect() as sock, socket.socket(fileno=os.dup(sock.fileno())) as raw:
-        sock.sendall(b"GET /free HTTP/1.0\r\nHost: localhost\r\n\r\n")
-        assert sock.recv(12) == b"HTTP/1.1 200"
-        manager.stop()
-        assert raw.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) == errno.ECONNRESET
+def test_answers_hold_through_a_crash_but_not_the_loss_of_the_store(deploy):
+    manager, finish = deploy(workers=2), threading.Event()
+    sent = just_now(manager)
+    assert pay(manager, "paid").charged and state(manager, "closed", sent) == "not_charged"
+    assert state(manager, "paid") == "charged"
+    with begin(manager, "its worker died", finish):
+        for worker in children_of(manager.process.pid):
+            os.kill(worker, signal.SIGKILL)
+        eventually(lambda: manager.logged("worker_died"))
+    assert state(manager, "its worker died", sent) == "not_charged"
+    with begin(manager, "its manager died", finish):
+        manager.kill()
+    finish.set()
+    manager.start()
+    keys = "paid", "closed", "its manager died", "never came"
+    assert [state(manager, key, sent) for key in keys] == ["charged", *["not_charged"] * 3]
+    assert (pay(manager, "closed").code, len(manager.fees())) == ("idempotency_closed", 1)
+
+    manager.stop()
+    for file in manager.state_dir.glob("fees.db*"):
+        file.unlink()
+    manager.start()
+    assert {state(manager, key, sent) for key in keys} == {"unknown"}
+
+
+def test_an_expired_key_is_unknown_even_once_keys_last_longer(deploy):
+    manager = deploy(limits={"stored_answer_seconds": 1})
+    sent = just_now(manager)
+    assert pay(manager, "paid").charged
+    eventually(lambda: state(manager, "paid", sent) == "unknown")
+    manager.config["limits"] = {}
+    manager.restart()
+    assert state(manager, "paid", sent) == "unknown"
+
+
+def test_closing_keys_is_bounded_and_stops_neither_calls_nor_others_questions(deploy):
+    manager = deploy(limits={"stored_keys": 250})
+    sent, codes = just_now(manager), []
+    with manager.connect() as sock:
+        for subject in ("flooder", "accomplice", "third"):
+            headers = manager.approval(subject=subject)
+            for _ in range(2000):
+                body = json.dumps({"key": secrets.token_hex(), "sent": sent}).encode()
+                sock.sendall(encode_request("POST", PATH, headers, body))
+                if code := read_response(sock).code:
+                    codes.append(code)
+                    break
+    assert len(codes) == 3 and set(codes) <= {"rate_limited", "too_many_keys"}
+    assert pay(manager, "a call").charged
+    assert state(manager, "a question", sent) == "not_charged"

@@ -17,7 +17,7 @@ from tollhouse.proxy.core.call_ids import call_ids
 from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.exchange import Context, Request
 from tollhouse.proxy.core.link import Link
-from tollhouse.proxy.core.messages import Claim, KeyHolder, KeyName
+from tollhouse.proxy.core.messages import Claim, KeyEnding, KeyHolder, KeyName
 from tollhouse.proxy.core.shares.heavy_work import HeavyWork
 from tollhouse.proxy.fees.key_store import StoredKeys
 from tollhouse.proxy.fees.recorder import FeeRecorder
@@ -99,6 +99,25 @@ async def test_only_the_worker_of_a_keys_call_is_asked_about_it(tmp_path):
             assert await keys.find_key(claim(number).key) == holder
             assert await keys.claim_key(claim(number)) == holder
             assert asked == expected
+
+
+async def test_a_call_whose_fee_cannot_yet_be_stored_is_still_running(tmp_path):
+    def fail(*_):
+        raise sqlite3.OperationalError("database or disk is full")
+
+    async with opened(tmp_path / "fees.db") as (store, keys):
+        store.join(0, recorder := FeeRecorder(0, store, 10))
+        paid = claim(5)
+        assert await keys.claim_key(paid) is None
+        store.tables.end = fail
+        recorder.end_key(KeyEnding(paid, credits=7))
+        waiting = await keys.trace_key(paid.key)
+        assert (waiting.running, waiting.credits) == (True, 0)
+        del store.tables.end
+        async with asyncio.timeout(30):
+            while not (holder := await keys.trace_key(paid.key)).credits:
+                assert holder.running
+                await asyncio.sleep(0.01)
 
 
 @contextlib.asynccontextmanager

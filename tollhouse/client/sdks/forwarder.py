@@ -52,7 +52,7 @@ class TimedOut(Exception):
         self.phase = phase  # a field of Timeouts
 
 
-class Charge(NamedTuple):
+class Report(NamedTuple):
     """A call that was, or may have been, charged."""
 
     offer: Offer
@@ -64,7 +64,7 @@ class Forwarder:
     def __init__(
         self,
         url: str,
-        on_charge: Callable[[Charge], None] = lambda _: None,
+        on_charge: Callable[[Report], None] = lambda _: None,
         /,
         **settings: Unpack[Settings],
     ) -> None:
@@ -76,7 +76,9 @@ class Forwarder:
         self._history: History[PaidCall] = History(time.monotonic)
         self._open: dict[PaidCall, Sending] = {}  # each wants or has a connection
         self._unclaimed: dict[PaidCall, asyncio.TimerHandle] = {}
-        self._reports: set[asyncio.Task[None]] = set()  # which wait for a metered fee
+        self._reports: set[asyncio.Task[None]] = (
+            set()
+        )  # which wait for the manager to confirm a fee
 
     async def close(self) -> None:
         sending = list(self._open.values())
@@ -213,7 +215,7 @@ class Forwarder:
     def _report(self, call: PaidCall, answer: AsyncStream | None, *, complete: bool) -> None:
         if not (call.key and call.offer):
             return
-        charge = Charge(call.offer, answer, complete)
+        charge = Report(call.offer, answer, complete)
         if answer and answer.pending:
             task = asyncio.create_task(answer.settled())
             self._reports.add(task)

@@ -51,6 +51,9 @@ class PaidCall:
         is_repeat, pause = self._key is not None, 0.02
         while True:
             answer = await self._send_once(client, consent, request)
+            if is_repeat and answer.refusal == "idempotency_closed":  # to make room in the budget
+                self._key, self.has_ended, is_repeat = None, False, False
+                continue
             if not (is_repeat and answer.refusal == "idempotency_conflict" and clock() < deadline):
                 return answer
             await asyncio.sleep(pause)
