@@ -3,11 +3,10 @@ ARG BASE=python:3.13-slim
 FROM ${BASE} AS build
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
 WORKDIR /src
-COPY requirements.txt requirements-dev.txt ./
+COPY requirements.txt requirements-build.txt ./
 # The build backend is locked by hash too, and stays out of the final image with pip.
 RUN python -m venv /opt/builder \
- && sed -n '/^setuptools==/,/[^\\]$/p' requirements-dev.txt > backend.txt \
- && /opt/builder/bin/pip install -q --require-hashes -r backend.txt \
+ && /opt/builder/bin/pip install -q --require-hashes --only-binary :all: -r requirements-build.txt \
  && python -m venv --without-pip /opt/tollhouse \
  && /opt/builder/bin/pip --python /opt/tollhouse/bin/python \
       install -q --require-hashes --only-binary :all: -r requirements.txt

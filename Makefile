@@ -42,10 +42,13 @@ links:
 	@ln -sfn $(addprefix $(CURDIR)/,wire manifest attestation sandbox tokens proxy $(wildcard tollhouse/*)) $(LINKS)/tollhouse/
 
 # Needs uv.
-LOCK := uv pip compile -q pyproject.toml --universal --python-version 3.11 --generate-hashes --no-header
+LOCK := uv pip compile -q --universal --python-version 3.11 --generate-hashes --no-header
+BUILD_REQUIRES := $(PYTHON) -c 'import sys, tomllib; \
+	print(*tomllib.load(sys.stdin.buffer)["build-system"]["requires"], sep="\n")' <pyproject.toml
 lock:
-	$(LOCK) --all-extras --group dev -o requirements-dev.txt
-	$(LOCK) --extra postgres --extra wasm -c requirements-dev.txt -o requirements.txt
+	$(LOCK) pyproject.toml --all-extras --group dev -o requirements-dev.txt
+	$(LOCK) pyproject.toml --extra postgres --extra wasm -c requirements-dev.txt -o requirements.txt
+	$(BUILD_REQUIRES) | $(LOCK) - -c requirements-dev.txt -o requirements-build.txt
 
 $(READY): requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -65,7 +65,8 @@ def test_the_issuer_says_why_it_cannot_listen(listen, cause):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_demo_runs_outside_the_checkout(tmp_path, source):
+def test_an_installed_demo_runs_outside_the_checkout(tmp_path, source, monkeypatch):
+    monkeypatch.setenv("TOLLHOUSE_COMPILE", "0")  # the smoke test runs a compiled wheel
     if not (ROOT / ".git").exists():
         unavailable("this is not a git checkout")
     # A fresh environment that borrows our dependencies, though not the editable Tollhouse.

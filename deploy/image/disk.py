@@ -128,7 +128,8 @@ def _gather_wheels(wheels: Path, tools: Path, work: Path) -> None:
         *("-r", PROJECT / "requirements.txt", "--dest", wheels),
     )
     # By way of an sdist, since a wheel built in place keeps modules that have been deleted.
-    run(sys.executable, "-m", "build", "-qq", "--no-isolation", "--outdir", work / "dist", PROJECT)
+    build = (sys.executable, "-m", "build", "-qq", "--no-isolation", "--outdir", work / "dist")
+    run(*build, PROJECT, TOLLHOUSE_COMPILE="0")
     for wheel in (*work.glob("dist/*.whl"), *tools.glob("usr/share/python-wheels/pip-*.whl")):
         shutil.copy(wheel, wheels)
 
