@@ -6,11 +6,12 @@ import json
 import pytest
 from click.testing import CliRunner
 
+from tests.support.explorer import finished
 from tests.support.mcp import refusal, result_of
 from tests.support.placed import CALLS, MULTIPART, REFUSED, TOOLS, as_sent
 from tollhouse import AsyncClient, BadRequest, Client
 from tollhouse.cli import main
-from tollhouse.explorer.session import Order, Session
+from tollhouse.explorer.session import Session
 
 each_call = pytest.mark.parametrize("call", CALLS, ids=lambda call: call[0])
 
@@ -66,14 +67,8 @@ def test_the_command(manager, command, call):
 
 @each_call
 async def test_the_explorer(manager, settings, call):
-    async def ignore(_event):
-        pass
-
-    async with AsyncClient(manager.url, **settings(manager)) as client:
-        session = Session(client, None)
-        state = await session.state()
-        index = [tool["name"] for tool in state["tools"]].index(call[0])
-        await session.call(Order(state["edition"], index, json.dumps(call[1]), call[2]), ignore)
+    async with AsyncClient(manager.url, **settings(manager)) as client, Session(client, None) as it:
+        await finished(it, call[0], call[1])
     check(manager, call)
 
 

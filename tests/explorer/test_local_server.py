@@ -7,13 +7,14 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
+from aiohttp import ClientSession, WSServerHandshakeError
 
 from tests.support.manager import eventually
 
 
 @pytest.fixture(scope="module")
 def link(explore, module_manager):
-    return urlsplit(explore(module_manager, "--budget", "7000"))
+    return urlsplit(explore(module_manager))
 
 
 def send(link, method, path, document=None, headers=None):
@@ -25,13 +26,10 @@ def send(link, method, path, document=None, headers=None):
         return response, response.read()
 
 
-def order(link, **changes):
-    edition = json.loads(send(link, "GET", "/api/state")[1])["edition"]
-    return {"edition": edition, "tool": 0, "arguments": "{}", "approved": 5000} | changes
-
-
-def last_event(link, **changes):
-    return json.loads(send(link, "POST", "/api/call", order(link, **changes))[1].splitlines()[-1])
+async def first_news(link, secret, **options):
+    url, protocols = f"http://{link.netloc}/api/news", ["tollhouse", secret]
+    async with ClientSession() as http, http.ws_connect(url, protocols=protocols, **options) as tab:
+        return await tab.receive_json()
 
 
 @pytest.mark.parametrize(
@@ -47,10 +45,22 @@ def last_event(link, **changes):
     ],
     ids=str,
 )
-def test_only_its_own_page_is_answered(manager, link, headers):
-    assert send(link, "GET", "/api/state", headers=headers)[0].status == 403
-    assert send(link, "POST", "/api/call", order(link), headers)[0].status == 403
+async def test_only_its_own_page_is_answered(manager, link, headers):
+    edition = (await first_news(link, link.fragment))["edition"]
+    order = {"edition": edition, "tool": 0, "arguments": "{}", "approved": 5000}
+    assert send(link, "POST", "/api/check", order)[0].status == 200
+    for path in ("/api/check", "/api/calls"):
+        assert send(link, "POST", path, order, headers)[0].status == 403
+    assert send(link, "GET", "/api/calls/1/answer", headers=headers)[0].status == 403
     assert not manager.app.requests
+
+
+async def test_the_news_needs_the_secret_and_holds_no_token(manager, link):
+    for secret, origin in [("guess", None), (link.fragment, "http://127.0.0.1:1")]:
+        with pytest.raises(WSServerHandshakeError, match="403"):
+            await first_news(link, secret, origin=origin)
+    news = await first_news(link, link.fragment)
+    assert news["has_token"] and (manager.folder / "token").read_text() not in str(news)
 
 
 def test_it_listens_on_loopback_and_gives_away_no_secret(manager, link):
@@ -60,34 +70,8 @@ def test_it_listens_on_loopback_and_gives_away_no_secret(manager, link):
     page, html = send(link, "GET", "/", headers={"Authorization": None})
     assert "default-src 'none'" in page.headers["Content-Security-Policy"]
     assert page.status == 200 and link.fragment.encode() not in html
-    assert (manager.folder / "token").read_bytes() not in send(link, "GET", "/api/state")[1]
     for path in ("/server.py", "/..%2Fcli.py", "/../cli.py"):
         assert send(link, "GET", path)[0].status == 404
-
-
-@pytest.mark.parametrize(
-    ("changes", "reason"),
-    [
-        ({"approved": 0}, "declined"),
-        ({"approved": 5001}, "declined"),
-        ({"edition": "older"}, "replaced"),
-        ({"tool": -1}, "replaced"),
-        ({"arguments": "[]"}, "JSON object"),
-        ({"arguments": '{"a":1,"a":2}'}, "same key twice"),
-        ({"key": "a\r\nX: y"}, "HTTP does not allow"),
-    ],
-    ids=str,
-)
-def test_a_call_is_sent_only_on_the_terms_that_were_shown(manager, link, changes, reason):
-    event = last_event(link, **changes)
-    assert reason in event["error"] and event["totals"]["reserved"]["credits"] == 0
-    assert not manager.app.requests
-
-
-def test_the_budget_holds(manager, link):
-    assert last_event(link)["totals"]["remaining"] == {"credits": 2000, "pounds": "£0.002"}
-    assert "only 2000 left" in last_event(link)["error"]
-    assert len(manager.fees()) == 1
 
 
 def test_the_browser_is_not_handed_the_secret_on_its_command_line(manager, explore, tmp_path):

@@ -2,14 +2,11 @@
 
 import asyncio
 import json
-import socket
-import threading
 
 import pytest
-import uvicorn
 from jsonschema import Draft202012Validator
 
-from tests.importer.workshop import app
+from tests.importer.workshop import serving
 from tests.support.guide import follow
 from tests.support.mcp import APPROVED, sdk
 from tests.support.mcp_servers import running
@@ -21,13 +18,8 @@ TREE = {"text": "a", "steps": [{"text": "b", "steps": [{"text": "c", "speed": "f
 
 @pytest.fixture(scope="module")
 def service():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None))
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        server.should_exit = True
-        thread.join()
+    with serving() as url:
+        yield url
 
 
 @pytest.fixture(scope="module")

@@ -1,8 +1,12 @@
 """An ordinary FastAPI service, which knows nothing of Tollhouse."""
 
+import contextlib
+import socket
+import threading
 from enum import StrEnum
 from typing import Annotated
 
+import uvicorn
 from fastapi import FastAPI, Form, HTTPException, Query, UploadFile
 from pydantic import BaseModel, ConfigDict
 
@@ -65,3 +69,16 @@ async def transcribe(
 @app.get("/files/{name:path}")
 def read_file(name: str):
     return name
+
+
+@contextlib.contextmanager
+def serving():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None))
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join()

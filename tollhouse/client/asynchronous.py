@@ -30,6 +30,7 @@ class AsyncClient(BaseClient):
             settings.get("reattest_seconds", 300),
         )
         super().__init__(origin, self._pool, settings)
+        self.has_token = settings.get("token") is not None
 
     async def attest(self) -> Attestation:
         connection = await self._pool.acquire()

@@ -1,6 +1,7 @@
 """tollhouse explore"""
 
 import asyncio
+import socket
 import sys
 import tempfile
 import threading
@@ -11,7 +12,8 @@ import click
 
 from tollhouse.commands.display import showing_failure
 from tollhouse.commands.options import Connection, connection_options
-from tollhouse.explorer import start_explorer
+from tollhouse.explorer.server import serving
+from tollhouse.explorer.session import Session
 from tollhouse.loopback import stop_signal
 
 
@@ -46,16 +48,16 @@ async def _run(
         if (await client.attest()).served is None:
             raise click.ClickException("that is a manager's own address; name an app's host")
         try:
-            explorer = await start_explorer(client, port=port, budget=budget)
+            listener = socket.create_server(("127.0.0.1", port))
         except OSError as error:
             raise click.ClickException(f"cannot listen on port {port}: {error.strerror}") from None
         stopped = stop_signal()
-        click.echo(explorer.url)
-        click.echo("Whoever has this link can spend as you until you press Ctrl-C.", err=True)
-        if private:
-            _open_page(explorer.url, private)
-        await stopped.wait()
-        await explorer.close()
+        async with serving(Session(client, budget), listener) as link:
+            click.echo(link)
+            click.echo("Whoever has this link can spend as you until you press Ctrl-C.", err=True)
+            if private:
+                _open_page(link, private)
+            await stopped.wait()
 
 
 def _open_page(url: str, private: Path) -> None:

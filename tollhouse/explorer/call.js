@@ -1,51 +1,31 @@
-// One call: its answer as it streams in, then its charge and its receipt.
+// One call: how far it has got, its answer, its charge and its receipt.
 
-import { placeOrder } from "./api.js";
-import { money } from "./amounts.js";
-import { el, facts, fill, linkButton as button, save } from "./shared/dom.js";
-import { indented, isJson } from "./json.js";
+import { AnswerView } from "./answer.js";
+import { download, post } from "./api.js";
+import { el, facts, fill, linkButton, save } from "./shared/dom.js";
+import { money } from "./shared/money.js";
+import { singular, usageText } from "./words.js";
 
-const SHOWN_CHARACTERS = 200_000; // the rest can be saved
-const RETRY_MS = 3_600_000; // well inside the day for which a manager remembers a key
-const PICTURE = /^image\/(png|jpeg|gif|webp)\b/i;
+const WAITS = {
+  connecting: "Connecting to the app, and checking its evidence",
+  waiting: "Sent. The app has not begun to answer",
+  receiving: "The answer is arriving",
+  settling: "Asking the manager for the fee and the receipt",
+};
 
-class Answer {
-  node = el("pre.answer", { tabindex: 0, "aria-label": "Answer" });
-  pieces = [];
-  #decoder = new TextDecoder();
-  #characters = 0;
-
-  constructor(type) {
-    this.picture = PICTURE.exec(type)?.[0];
-  }
-
-  add(base64) {
-    const binary = atob(base64);
-    const bytes = new Uint8Array(binary.length);
-    for (let index = 0; index < bytes.length; index++) bytes[index] = binary.charCodeAt(index);
-    this.pieces.push(bytes);
-    const room = SHOWN_CHARACTERS - this.#characters;
-    if (this.picture || room < 0) return;
-    const text = this.#decoder.decode(bytes, { stream: true });
-    this.#characters += text.length;
-    this.node.append(text.slice(0, room));
-    if (text.length > room) this.node.append(el("span.hint", {}, "\n… Save it to see the rest."));
-  }
-
-  finish() {
-    const text = this.node.textContent;
-    if (this.picture) {
-      const src = URL.createObjectURL(new Blob(this.pieces, { type: this.picture }));
-      const onload = () => URL.revokeObjectURL(src);
-      fill(this.node, el("img", { src, onload, alt: "The tool's answer" }));
-    } else if (isJson(text)) {
-      const coloured = ([token, kind]) => (kind ? el(`span.${kind}`, {}, token) : token);
-      fill(this.node, indented(text).map(coloured));
-    }
-  }
+function status({ stage, status }) {
+  if (stage === "stopped") return ["open", "Stopped"];
+  if (stage === "failed") return ["bad", "Failed"];
+  return status ? [status < 300 ? "good" : "bad", String(status)] : ["open", "Waiting"];
 }
 
-function receiptView({ receipt, bundle }) {
+function charge(call) {
+  if (call.charged) return `Charged ${money(call.charged)}`;
+  if (call.doubt) return `May be charged. ${call.doubt}`;
+  return call.stage in WAITS ? "" : "No charge";
+}
+
+function receiptView(receipt, saveButton) {
   const fields = facts([
     ["Call", receipt.call_id],
     ["Payer", receipt.payer],
@@ -55,86 +35,83 @@ function receiptView({ receipt, bundle }) {
     ["Answer hash", receipt.response_hash],
   ]);
   const summary = el("summary", {}, "Receipt, signed by the attested key and checked");
-  const download = button("Save receipt", () => save([bundle], `receipt-${receipt.call_id}.json`));
-  return el("div.row.receipt", {}, el("details", {}, summary, fields), download);
+  return el("div.row.receipt", {}, el("details", {}, summary, fields), saveButton);
 }
 
-export class Call {
+export class CallCard {
   #status = el("span.pill");
   #charge = el("span.charge", { role: "status" });
-  #controls = el("span.controls");
+  #usage = el("p.hint.usage");
+  #wait = el("p.hint.wait");
+  #note = el("p.error", { role: "alert" });
   #body = el("div");
-  #began = Date.now();
-  #inDoubt = false;
-  #order;
-  #onEnd;
+  #receipt = el("div");
+  #stop = this.#button("Stop", (path) => post(`${path}/stop`));
+  #retry = this.#button("Retry without paying twice", (path) => post(`${path}/retry`));
+  #save = this.#button("Save answer", async (path) => {
+    save([await download(`${path}/answer`)], this.#call.answer.filename);
+  });
+  #saveReceipt = this.#button("Save receipt", async (path) => {
+    save([await download(`${path}/receipt`)], `receipt-${this.#call.receipt.call_id}.json`);
+  });
+  #call;
+  #answer;
+  #onGrow;
 
-  /** `onEnd` gets the last event, which has the totals unless the page lost touch. */
-  constructor(name, order, onEnd) {
-    this.#order = order;
-    this.#onEnd = onEnd;
-    const title = el("h3", {}, name);
-    const head = el("div.row", {}, title, this.#status, this.#charge, this.#controls);
-    this.node = el("article.card.call", { tabindex: -1 }, head, this.#body);
+  constructor(call, onGrow) {
+    this.#onGrow = onGrow;
+    const controls = el("span.controls", {}, this.#stop, this.#retry, this.#save);
+    const head = el("div.row", {}, el("h3", {}, call.tool), this.#status, this.#charge, controls);
+    const request = el("details.request", {}, el("summary", {}, "Arguments"));
+    request.append(el("pre", {}, call.arguments));
+    const parts = [this.#usage, this.#wait, this.#note, this.#body, this.#receipt, request];
+    this.node = el("article.card.call", { id: `call-${call.id}`, tabindex: -1 }, head, parts);
   }
 
-  async run() {
-    const stopper = new AbortController();
-    this.#show("", "Waiting");
-    fill(this.#charge);
-    fill(this.#body);
-    this.#offer(button("Stop", () => stopper.abort()));
-    let head, answer;
-    let last = { kind: "failed", error: "the answer broke off", unknown: true };
-    try {
-      for await (const event of placeOrder(this.#order, stopper.signal)) {
-        if (event.kind === "head") {
-          head = event;
-          this.#show(event.status < 300 ? "good" : "bad", String(event.status));
-          fill(this.#body, (answer = new Answer(event.type)).node);
-        } else if (event.kind === "piece") answer.add(event.data);
-        else last = event;
-      }
-    } catch (error) {
-      last.error = stopper.signal.aborted ? "You stopped the call." : error.message;
-      last.unknown = !error.refused;
-      if (stopper.signal.aborted) last.charged = head?.charged; // hanging up cancels no fee
-    }
-    this.#end(last, answer);
+  #button(label, action) {
+    const failed = (error) => fill(this.#note, error.message);
+    return linkButton(label, () => action(`calls/${this.#call.id}`).catch(failed));
   }
 
-  #end(last, answer) {
-    if (last.kind === "failed") {
-      this.#show("bad", "Failed");
-      this.#body.append(el("p.error", { role: "alert" }, last.error));
-    } else answer.finish();
-    if (last.receipt) this.#body.append(receiptView(last));
-    if (last.no_receipt) this.#body.append(el("p.error", {}, last.no_receipt));
-
-    // A retry that fails says nothing about the attempt before it.
-    this.#inDoubt = this.#order.approved > 0 && !last.charged && (last.unknown || this.#inDoubt);
-    const verb = last.replayed ? "Charged once:" : "Charged";
-    const unpaid = this.#inDoubt ? "May have been charged" : "No charge";
-    fill(this.#charge, last.charged ? `${verb} ${money(last.charged)}` : unpaid);
-    this.#offer(
-      this.#inDoubt && button("Retry without paying twice", () => this.#retry()),
-      answer?.pieces.length > 0 && button("Save answer", () => save(answer.pieces, "answer")),
-    );
-    this.#onEnd(last);
-  }
-
-  #retry() {
-    if (Date.now() - this.#began < RETRY_MS) this.run();
-    else this.#offer(el("span.hint", {}, "Too old to retry safely"));
-  }
-
-  #show(tone, text) {
+  update(call) {
+    const before = this.#call;
+    this.#call = call;
+    const [tone, word] = status(call);
     this.#status.className = `pill ${tone}`;
-    this.#status.textContent = text;
+    fill(this.#status, word);
+    if (this.#charge.textContent !== charge(call)) fill(this.#charge, charge(call));
+    if (call.note !== before?.note) fill(this.#note, singular(call.note));
+    fill(this.#usage, usageText(call.usage));
+    this.showWait();
+
+    if (call.answer?.serial !== before?.answer?.serial) {
+      this.#answer?.release();
+      this.#answer = new AnswerView(`calls/${call.id}`, this.#onGrow);
+      fill(this.#body, this.#answer.node);
+    }
+    this.#answer?.update(call.answer, call.more);
+    if (call.receipt && !before?.receipt) {
+      fill(this.#receipt, receiptView(call.receipt, this.#saveReceipt));
+    } else if (!call.receipt) fill(this.#receipt, el("p.hint.receipt", {}, call.no_receipt));
+
+    this.#offer(this.#stop, call.stage in WAITS && call.stage !== "settling");
+    this.#offer(this.#retry, call.can_retry);
+    this.#offer(this.#save, call.answer?.size > 0 && call.answer.ended);
   }
 
-  #offer(...buttons) {
-    if (this.#controls.contains(document.activeElement)) this.node.focus();
-    fill(this.#controls, buttons);
+  showWait() {
+    const { stage, since } = this.#call;
+    const seconds = Math.floor(Date.now() / 1000 - since);
+    fill(this.#wait, stage in WAITS && `${WAITS[stage]}${seconds > 1 ? ` (${seconds} s)` : ""}…`);
+  }
+
+  remove() {
+    this.#answer?.release();
+    this.node.remove();
+  }
+
+  #offer(button, offered) {
+    if (!offered && button === document.activeElement) this.node.focus({ preventScroll: true });
+    button.hidden = !offered;
   }
 }

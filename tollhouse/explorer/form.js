@@ -1,125 +1,214 @@
-// A form from a JSON Schema. Each field gives its value as JSON text, so no number is rounded.
+// A form from a schema and a value. Whatever the value, the form gives it back unchanged until it
+// is edited: a part that does not suit its control is shown as JSON.
+//
+// A field is { node, read(), errors, child(step) }, and `read` gives undefined to leave it out.
+// Its slot is { name, shape, required, isItem, takesFiles, remove }.
 
-import { el } from "./shared/dom.js";
+import * as controls from "./controls.js";
+import { blankItem, initial, present } from "./initial.js";
+import { typeOf } from "./json.js";
+import { limits } from "./limits.js";
+import { el, fill, linkButton } from "./shared/dom.js";
 
-const MAX_DEPTH = 3; // a deeper object is typed as JSON
-const MAX_FIELDS = 200; // and so is a wider one
-const PATTERNS = {
-  integer: "-?(0|[1-9][0-9]*)",
-  number: "-?(0|[1-9][0-9]*)(\\.[0-9]+)?([eE][+\\-]?[0-9]+)?",
-};
+const MAX_MEMBERS = 200; // a wider object or a longer list is typed as JSON
+const MAX_FIELDS = 2000; // and so is each one that comes after this many fields
 let serial = 0;
 
-const isObject = (value) => typeof value === "object" && value !== null && !Array.isArray(value);
-const asText = (value) => (typeof value === "string" ? value : "");
-const asNumber = (value) => (typeof value === "number" ? value : NaN);
-const shown = (value) => (typeof value === "string" ? value : (JSON.stringify(value) ?? ""));
+const newRoom = () => ({ left: MAX_FIELDS });
+const isAbsent = (value) => value === undefined || value === null;
 
-function hasFields(schema) {
-  const count = isObject(schema.properties) ? Object.keys(schema.properties).length : 0;
-  return count > 0 && count <= MAX_FIELDS;
+/** What a field gives once it has been emptied. */
+function emptied({ shape, required, isItem }) {
+  if (isItem) return blankItem(shape);
+  return required && shape.nullable ? null : undefined;
 }
 
-/** "A string or null" is a string that may be left blank. */
-function withoutNull(given) {
-  const schema = isObject(given) ? given : {};
-  const types = Array.isArray(schema.type) ? schema.type.map((type) => ({ type })) : null;
-  const choices = schema.anyOf ?? schema.oneOf ?? types;
-  if (!Array.isArray(choices)) return schema;
-  const others = choices.filter((choice) => choice?.type !== "null");
-  const nullable = others.length < choices.length;
-  return others.length === 1 ? { ...schema, ...others[0], nullable } : { ...schema, type: null };
+function caption(slot, kind) {
+  const notes = [kind, slot.required && !slot.isItem && "required", ...limits(slot.shape)];
+  return [el("bdi", {}, slot.name), " ", el("span.hint", {}, notes.filter(Boolean).join(", "))];
 }
 
-function choiceControl(values, schema) {
-  const options = values.map((value) => {
-    const json = JSON.stringify(value);
-    const selected = json === JSON.stringify(schema.default);
-    return el("option", { value: json, selected }, shown(value));
-  });
-  const node = el("select", {}, el("option", { value: "" }, "–"), options);
-  return { node, json: () => node.value };
-}
-
-function textControl(schema) {
-  const short = schema.format !== undefined || asNumber(schema.maxLength) <= 200;
-  const node = short ? el("input") : el("textarea", { rows: 1 });
-  node.value = shown(schema.default ?? "");
-  return { node, json: () => node.value && JSON.stringify(node.value) };
-}
-
-function numberControl(schema) {
-  const title = schema.type === "integer" ? "A whole number" : "A number";
-  const node = el("input.short", { pattern: PATTERNS[schema.type], title });
-  node.value = shown(schema.default ?? "");
-  const problem = () => {
-    if (!node.value) return "";
-    const value = Number(node.value);
-    if (value < asNumber(schema.minimum)) return `The least is ${schema.minimum}.`;
-    return value > asNumber(schema.maximum) ? `The most is ${schema.maximum}.` : "";
-  };
-  node.addEventListener("input", () => node.setCustomValidity(problem()));
-  return { node, json: () => node.value };
-}
-
-export function jsonControl(text, placeholder = "JSON") {
-  const node = el("textarea.code", { rows: 1, placeholder, spellcheck: "false" });
-  node.value = text;
-  node.addEventListener("input", () => {
-    try {
-      JSON.parse(node.value || "null");
-      node.setCustomValidity("");
-    } catch (error) {
-      node.setCustomValidity(`This is not JSON: ${error.message}`);
-    }
-  });
-  return { node, json: () => node.value.trim() };
-}
-
-function control(schema) {
-  if (Array.isArray(schema.enum)) return choiceControl(schema.enum, schema);
-  if (schema.type === "boolean") return choiceControl([true, false], schema);
-  if (schema.type === "string") return textControl(schema);
-  if (schema.type === "integer" || schema.type === "number") return numberControl(schema);
-  const example = schema.type === "array" ? "JSON, such as [1, 2]" : "JSON";
-  return jsonControl(JSON.stringify(schema.default) ?? "", example);
-}
-
-/** `needed` is false inside an object that may itself be left out. */
-function field(name, given, listed, needed, depth) {
-  const schema = withoutNull(given);
-  const required = listed && needed && !schema.nullable;
+function notes(slot) {
   const id = `field-${serial++}`;
-  const note = [asText(schema.type), listed ? "required" : ""].filter(Boolean).join(", ");
-  const caption = [el("bdi", {}, name), " ", el("span.hint", {}, note)];
-  const help = el("p.hint", { id: `${id}-help` }, asText(schema.description));
-  const blank = listed && needed && schema.nullable ? "null" : "";
+  const help = el("p.hint", { id: `${id}-help` }, slot.shape.text("description"));
+  return { id, help, errors: el("p.error", { id: `${id}-errors` }) };
+}
 
-  if (hasFields(schema) && depth < MAX_DEPTH) {
-    const group = members(schema, required, depth + 1);
-    const node = el("fieldset", {}, el("legend", {}, caption), help, group.nodes);
-    return { node, json: () => group.json() || (required ? "{}" : blank) };
+/** It tells the form, as typing does. */
+function button(label, name, action) {
+  const node = linkButton(label, () => {
+    node.dispatchEvent(new Event("change", { bubbles: true }));
+    action();
+  });
+  node.setAttribute("aria-label", `${label} ${name}`);
+  return node;
+}
+
+const focusIn = (node) => node.querySelector("input, select, textarea, button")?.focus();
+
+function controlFor({ shape, takesFiles }, value) {
+  const { options, type } = shape;
+  const suits = isAbsent(value) || shape.suits(value);
+  if (takesFiles && (isAbsent(value) || value === "" || controls.isFile(value))) {
+    return controls.fileControl(value);
   }
-  const input = control(schema);
-  Object.assign(input.node, { id, required });
-  input.node.setAttribute("aria-describedby", help.id);
-  const node = el("div.field", {}, el("label", { for: id }, caption), input.node, help);
-  return { node, json: () => input.json() || blank };
+  if (options && suits) {
+    const listed = value === null && !options.includes(null) ? [...options, null] : options;
+    return controls.choiceControl(listed, value);
+  }
+  if (type === "string" && (suits || typeof value === "string")) {
+    const isShort = shape.text("format") || shape.count("maxLength") <= 200;
+    return controls.textControl(value, isShort && !/[\r\n]/.test(value));
+  }
+  if (suits && (type === "integer" || type === "number")) return controls.numberControl(value);
+  return controls.jsonControl(value);
 }
 
-function members(schema, needed, depth) {
-  const listed = new Set(Array.isArray(schema.required) ? schema.required : []);
-  const fields = Object.entries(schema.properties).map(([name, each]) => ({
-    name,
-    ...field(name, each, listed.has(name), needed, depth),
-  }));
-  const json = () => {
-    const given = fields.map((each) => [each.name, each.json()]).filter(([, value]) => value);
-    const lines = given.map(([name, value]) => `${JSON.stringify(name)}: ${value}`);
-    return lines.length ? `{${lines.join(", ")}}` : "";
+function plainField(slot, value) {
+  const { node, input, read: typed } = controlFor(slot, value);
+  const { id, help, errors } = notes(slot);
+  const read = () => (typed() === undefined && value !== typed() ? emptied(slot) : typed());
+  const showBlank = () => {
+    if (input.matches(".code, select")) return;
+    input.placeholder = read() === null ? "null" : read() === "" ? "empty text" : "";
   };
-  return { nodes: fields.map((each) => each.node), json };
+  showBlank();
+  input.id = id;
+  input.addEventListener("input", showBlank);
+  input.setAttribute("aria-describedby", `${errors.id} ${help.id}`);
+  const kind = input.type === "file" ? "file" : slot.shape.type;
+  const label = el("label", { for: id }, caption(slot, kind));
+  const head = el("div.row", {}, label, slot.remove && button("Remove", slot.name, slot.remove));
+  return { node: el("div.field", {}, head, node, errors, help), input, errors, read };
 }
 
-/** Null if the schema names no arguments. `json` is "" while every field is blank. */
-export const schemaFields = (schema) => (hasFields(schema) ? members(schema, true, 1) : null);
+function group(slot, kind) {
+  const { help, errors } = notes(slot);
+  const [actions, body] = [el("span.controls"), el("div")];
+  const remove = slot.remove && button("Remove", slot.name, slot.remove);
+  const legend = el("legend", {}, caption(slot, kind));
+  const foot = el("div.controls.foot", {}, actions, remove);
+  const node = el("fieldset", { tabindex: -1 }, legend, help, errors, body, foot);
+  return { node, errors, actions, body };
+}
+
+/** Those that the schema names, then any others that the value has. */
+function members(shape, value, room, files = []) {
+  const [named, required] = [new Set(shape.names), shape.required];
+  const fields = new Map();
+  for (const name of new Set([...named, ...value.keys()])) {
+    const slot = { name, shape: shape.member(name), required: required.has(name) };
+    fields.set(name, field({ ...slot, takesFiles: files.includes(name) }, value.get(name), room));
+  }
+  const entries = () => [...fields].map(([name, each]) => [name, each.read()]);
+  return {
+    nodes: [...fields.values()].map((each) => each.node),
+    read: () => new Map(entries().filter(([, each]) => each !== undefined)),
+    child: (name) => fields.get(name),
+  };
+}
+
+/** It has no fields until it is added, so that a schema may hold itself. */
+function objectField(slot, value, room) {
+  const { node, errors, actions, body } = group(slot, "object");
+  let inside;
+
+  function show(next, space) {
+    value = next;
+    inside = isAbsent(value) ? null : members(slot.shape, value, space);
+    const add = () => (show(present(slot.shape), newRoom()), focusIn(body));
+    const leaveOut = () => (show(emptied(slot)), focusIn(actions));
+    const needed = slot.isItem || (slot.required && !slot.shape.nullable);
+    fill(body, inside?.nodes, value === null && el("p.hint", {}, "null"));
+    if (inside) fill(actions, !needed && button("Leave out", slot.name, leaveOut));
+    else fill(actions, button("Add", slot.name, add));
+  }
+
+  show(value, room);
+  return { node, errors, read: () => inside?.read() ?? value, child: (at) => inside?.child(at) };
+}
+
+function listField(slot, value, room) {
+  const { node, errors, actions, body } = group(slot, "list");
+  let items = [];
+  const values = () => items.map((each) => each.read() ?? null);
+
+  function item(each, index, space) {
+    const remove = () => {
+      const rest = values().toSpliced(index, 1);
+      show(rest.length || slot.required || slot.isItem ? rest : undefined, newRoom());
+      focusIn(actions);
+    };
+    const [name, shape] = [`${slot.name} ${index + 1}`, slot.shape.item(index)];
+    return field({ ...slot, name, shape, isItem: true, remove }, each, space);
+  }
+
+  function show(next, space) {
+    value = next;
+    items = (value ?? []).map((each, index) => item(each, index, space));
+    const blank = !items.length && { null: "null", array: "empty list" }[typeOf(value)];
+    fill(body, items.map((each) => each.node), blank && el("p.hint", {}, blank));
+  }
+
+  function add() {
+    const shape = slot.shape.item(items.length);
+    const added = item(initial(shape, true) ?? blankItem(shape), items.length, newRoom());
+    if (!items.length) fill(body);
+    items.push(added);
+    body.append(added.node);
+    focusIn(added.node.querySelector(".field") ?? added.node);
+  }
+
+  show(value, room);
+  fill(actions, button("Add an item", `to ${slot.name}`, add));
+  return { node, errors, read: () => (items.length ? values() : value), child: (at) => items[at] };
+}
+
+const branchName = (shape) =>
+  shape.text("title") || [shape.type || "JSON", ...shape.names.slice(0, 3)].join(" · ");
+
+/** One of several kinds. If it may be left out, then that is the first choice. */
+function unionField(slot, value, room, index) {
+  const { node, errors, body } = group(slot, "");
+  const { branches, nullable } = slot.shape;
+  const mayBeBlank = nullable || !slot.required;
+  const option = (each, at) => el("option", { value: at }, branchName(each));
+  const blank = mayBeBlank && el("option", { value: "" });
+  const kinds = el("select", { "aria-label": `Kind of ${slot.name}` }, blank, branches.map(option));
+  let inside;
+
+  function show(next, space) {
+    const shape = branches[kinds.value];
+    inside = shape ? field({ ...slot, shape, remove: null }, next, space) : { read: () => next };
+    fill(body, inside.node);
+    if (blank) fill(blank, (shape ? emptied(slot) : next) === null ? "null" : "–");
+  }
+
+  kinds.addEventListener("change", () => {
+    const shape = branches[kinds.value];
+    show(shape ? (present(shape) ?? emptied({ ...slot, shape })) : emptied(slot), newRoom());
+  });
+  kinds.value = mayBeBlank && isAbsent(value) ? "" : index;
+  show(value, room);
+  node.classList.add("union");
+  body.before(kinds);
+  return { node, errors, read: () => inside.read(), child: (at) => inside.child?.(at) };
+}
+
+function field(slot, value, room) {
+  const { shape } = slot;
+  const size = Math.max(shape.names.length, value?.size ?? 0, Array.isArray(value) && value.length);
+  if (room.left-- <= 0 || size > MAX_MEMBERS || shape.options) return plainField(slot, value);
+  const is = (type) => shape.type === type && (isAbsent(value) || typeOf(value) === type);
+  const branch = shape.branches.findIndex((each) => isAbsent(value) || each.suits(value));
+  if (branch >= 0) return unionField(slot, value, room, branch);
+  if (is("object") && shape.names.length) return objectField(slot, value, room);
+  return is("array") ? listField(slot, value, room) : plainField(slot, value);
+}
+
+export const hasFields = (shape) => shape.names.length > 0 && shape.names.length <= MAX_MEMBERS;
+
+export const suitsFields = (value) => value instanceof Map && value.size <= MAX_FIELDS;
+
+/** `files` names the arguments that are files. */
+export const fields = (shape, value, files) => members(shape, value, newRoom(), files);

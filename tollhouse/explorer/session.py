@@ -1,157 +1,96 @@
-"""What the page is told, and the calls that it orders. The token never leaves this process."""
+"""All that the tabs share: the app, the calls and the totals. The token never leaves it."""
 
-from collections.abc import Awaitable, Callable
-from typing import Any
+import asyncio
+import itertools
 
-from cryptography.hazmat.primitives.asymmetric import ec
-from msgspec import Struct
-
-from tollhouse.attestation.errors import TollhouseError
-from tollhouse.attestation.receipts import ReceiptError, read_receipt
-from tollhouse.attestation.report import VerificationError
 from tollhouse.client.asynchronous import AsyncClient
-from tollhouse.client.attestation import Attestation
-from tollhouse.client.consent import Budget, Consent, Offer
-from tollhouse.client.errors import BadRequest, OutcomeUnknown
-from tollhouse.client.messages import invoke
-from tollhouse.client.streams import AsyncStream
-from tollhouse.manifest.invocation import callable_tools
-from tollhouse.manifest.mcp_catalogue import object_schema
-from tollhouse.manifest.model import Tool
-from tollhouse.manifest.money import MAX_CREDITS, pounds
-from tollhouse.wire.strict_json import read_json
+from tollhouse.client.consent import Budget
+from tollhouse.client.errors import BadRequest
+from tollhouse.explorer.call import Call, Surroundings
+from tollhouse.explorer.changes import Changes
+from tollhouse.explorer.checker import Checker
+from tollhouse.explorer.listing import Document, Listing, Order, schema_text
+from tollhouse.explorer.watch import Watch
+from tollhouse.manifest.money import MAX_CREDITS
+from tollhouse.wire.sizes import MIB
 
-Event = dict[str, Any]
-
-
-class Order(Struct, frozen=True, forbid_unknown_fields=True):
-    """One call, with the terms that the person saw when they agreed to it."""
-
-    edition: str
-    tool: int  # its place in that edition's list
-    arguments: str  # JSON, as text, so that no number is rounded
-    approved: int = 0
-    key: str | None = None  # the same on a retry, which is then not charged again
+MAX_CALLS = 100
+MAX_RUNNING = 16
+MAX_BYTES = 256 * MIB  # of the calls' arguments, answers and receipts
 
 
 class Session:
+    """Use it in `async with`."""
+
     def __init__(self, client: AsyncClient, budget: int | None) -> None:
-        self._client = client
+        self.has_token = client.has_token
+        self.changes = Changes()
+        self.watch = Watch(client, self.changes)
+        self.calls: dict[int, Call] = {}  # the oldest first
+        self._numbers = itertools.count(1)
+        self._checker = Checker()
         self._limited = budget is not None
         self._budget = Budget(MAX_CREDITS if budget is None else budget)
-
-    async def state(self) -> Event:
-        state: Event = {"totals": self._totals(), "tools": []}
-        try:
-            attestation = await self._client.attest()
-        except VerificationError as error:
-            return state | {"error": str(error), "attestation": error.attestation.document()}
-        except TollhouseError as error:
-            return state | {"error": str(error)}
-        return state | {
-            "attestation": attestation.document(),
-            "app": attestation.served.name if attestation.served else "Management API",
-            "edition": _edition(attestation),
-            "tools": [_describe(tool) for tool in _tools(attestation)],
-        }
-
-    async def call(self, order: Order, emit: Callable[[Event], Awaitable[None]]) -> None:
-        """Emits `head`, any number of `piece`, then `end`; or at any point `failed`."""
-        try:
-            answer = await self._open(order)
-            try:
-                await emit({"kind": "head", **_head(answer)})
-                async for piece in answer:
-                    await emit({"kind": "piece", "data": piece})
-            finally:
-                answer.close()
-            last = {"kind": "end", **_charge(answer)}
-        except TollhouseError as error:
-            unknown = isinstance(error, OutcomeUnknown)
-            last = {"kind": "failed", "error": str(error), "unknown": unknown}
-        await emit(last | {"totals": self._totals()})
-
-    async def _open(self, order: Order) -> AsyncStream:
-        attestation = await self._client.attest()
-        served, tools = attestation.served, _tools(attestation)
-        if not (served and order.edition == _edition(attestation) and 0 <= order.tool < len(tools)):
-            raise BadRequest("the app has been replaced since this page showed it")
-        arguments = order.arguments.encode()
-        try:
-            if not isinstance(read_json(arguments), dict):
-                raise ValueError("they must be a JSON object")
-            method, target, body, media = invoke(served, tools[order.tool], arguments, None)
-        except (ValueError, BadRequest) as error:
-            raise BadRequest(f"the arguments cannot be sent: {error}") from None
-
-        async def was_approved(offer: Offer) -> bool:
-            edition = offer.attestation and _edition(offer.attestation)
-            return (offer.credits, edition) == (order.approved, order.edition)
-
-        return await self._client.open(
-            method,
-            target,
-            body=body,
-            headers={"Content-Type": media} if media else None,
-            consent=Consent(budget=self._budget, ask=was_approved),
-            idempotency_key=order.key,
-            receipt=True,
+        self._surroundings = Surroundings(
+            client, self._budget, self.changes.announce, self.watch.look_soon, self._make_room
         )
 
-    def _totals(self) -> Event:
+    async def __aenter__(self) -> "Session":
+        await self.watch.look()
+        self._watching = asyncio.create_task(self.watch.run())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        tasks = [self._watching, *(call.task for call in self.calls.values())]
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        await self._checker.close()
+
+    def totals(self) -> Document:
         budget = self._budget
+        sent = [c for c in self.calls.values() if c.is_running and c.stage != "connecting"]
+        held = min(budget.reserved, sum(call.order.approved for call in sent))
         return {
-            "spent": _amount(budget.spent),
-            "reserved": _amount(budget.reserved),
-            "remaining": _amount(budget.remaining) if self._limited else None,
+            "spent": budget.spent,
+            "held": held,
+            "unconfirmed": budget.reserved - held,
+            "remaining": budget.remaining if self._limited else None,
         }
 
+    async def check(self, order: Order) -> Document:
+        """What the schema has against it. Raises BadRequest if it could not be sent at all."""
+        listing = self._listing()
+        verdict = await self._checker.check(schema_text(listing.tool_for(order)), order.arguments)
+        # A missing part of the path is better explained beside its field.
+        if not verdict["problems"]:
+            listing.request_for(order)
+        return verdict
 
-def _tools(attestation: Attestation) -> list[Tool]:
-    return callable_tools(attestation.served.manifest) if attestation.served else []
+    def place(self, order: Order) -> Call:
+        name = self._listing().tool_for(order).name
+        if sum(call.is_running for call in self.calls.values()) >= MAX_RUNNING:
+            raise BadRequest(f"{MAX_RUNNING} calls are running; stop one, or wait for it")
+        self._make_room(len(order.arguments), calls=1)
+        call = Call(next(self._numbers), name, order, self._surroundings)
+        self.calls[call.id] = call
+        self.changes.announce()
+        return call
 
+    def _listing(self) -> Listing:
+        if self.watch.listing is None:
+            raise BadRequest("the app has not been verified")
+        return self.watch.listing
 
-def _edition(attestation: Attestation) -> str:
-    """It changes with the image or the price list."""
-    return f"{attestation.image_digest} {(attestation.manifest_hash or b'').hex()}"
-
-
-def _amount(credits: int) -> Event:
-    return {"credits": credits, "pounds": pounds(credits)}
-
-
-def _describe(tool: Tool) -> Event:
-    return {
-        "name": tool.name,
-        "title": tool.title,
-        "description": tool.description,
-        "route": f"{tool.method or 'POST'} {tool.endpoint}" if tool.endpoint else "MCP",
-        "schema": object_schema(tool),
-        "price": tool.price and _amount(tool.price.most) | {"rates": tool.price.rates},
-        "access": tool.access and tool.access.label,
-    }
-
-
-def _head(answer: AsyncStream) -> Event:
-    return {
-        "status": answer.status,
-        "type": answer.headers.get("Content-Type", "").encode(errors="replace").decode(),
-        "charged": _amount(answer.charged) if answer.charged else None,
-    }
-
-
-def _charge(answer: AsyncStream) -> Event:
-    # The manager's 409 says that the first attempt may yet be charged.
-    charge: Event = {"unknown": answer.refusal == "idempotency_conflict"}
-    if not answer.charged:
-        return charge
-    charge |= {"charged": _amount(answer.charged), "replayed": answer.replayed}
-    try:
-        bundle = answer.bundle
-    except ReceiptError as error:
-        return charge | {"no_receipt": str(error)}
-    key = answer.attestation and answer.attestation.leaf.public_key()
-    if not isinstance(key, ec.EllipticCurvePublicKey):
-        raise TypeError("a checked receipt must have an attested ECDSA key")
-    receipt = read_receipt(bundle.receipt, key).document()
-    return charge | {"receipt": receipt, "bundle": bundle.to_json().decode()}
+    def _make_room(self, size: int, calls: int = 0) -> None:
+        """Forgets the oldest calls that have ended, and those with an unconfirmed fee last."""
+        excess = sum(call.held_bytes for call in self.calls.values()) + size - MAX_BYTES
+        while excess > 0 or len(self.calls) + calls > MAX_CALLS:
+            ended = [call for call in self.calls.values() if not call.is_running]
+            if not ended:
+                raise BadRequest(
+                    f"the Explorer holds at most {MAX_BYTES // MIB} MiB; use `tollhouse call`"
+                )
+            oldest = min(ended, key=lambda call: call.fee.unconfirmed)
+            oldest.task.cancel()
+            excess -= self.calls.pop(oldest.id).held_bytes

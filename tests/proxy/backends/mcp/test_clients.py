@@ -9,6 +9,7 @@ import pytest
 from mcp import Client as Host
 from mcp import StdioServerParameters
 
+from tests.support.explorer import finished
 from tests.support.manager import tool
 from tests.support.mcp import APPROVED, ERAS, sdk, tool_call
 from tests.support.mcp_servers import MANIFEST, running
@@ -21,7 +22,7 @@ from tollhouse import (
     ConsentRefused,
     HttpxTransport,
 )
-from tollhouse.explorer.session import Order, Session
+from tollhouse.explorer.session import Session
 
 METER = {"unit": "words", "from": "/structuredContent/words", "credits": 100}
 METERED = {"credits": 10, "max": 5000, "meters": [METER], "at_least": []}
@@ -106,34 +107,23 @@ def test_under_an_sdk_no_message_can_approve_its_own_price(manager):
 
 
 async def test_the_explorer(manager):
-    events = []
-
-    async def emit(event):
-        events.append(event)
-
-    async with AsyncClient(manager.url, **trusting(manager)) as client:
-        session = Session(client, None)
-        state = await session.state()
-        assert [tool["name"] for tool in state["tools"]] == ["search", "slow", "local", "status"]
-        await session.call(Order(state["edition"], 0, json.dumps(OWLS), 5000), emit)
-    assert json.loads(events[1]["data"])["structuredContent"] == FOUND
-    assert events[-1]["receipt"]["credits"] == 210 and credits(manager) == [210]
+    async with AsyncClient(manager.url, **trusting(manager)) as client, Session(client, None) as it:
+        names = [tool["name"] for tool in it.watch.document["tools"]]
+        call = await finished(it, "search", OWLS)
+    assert names == ["search", "slow", "local", "status"]
+    assert json.loads(call.answer.body)["structuredContent"] == FOUND
+    assert call.document()["receipt"]["credits"] == 210 and credits(manager) == [210]
 
 
 async def test_no_tools_arguments_become_a_message_that_approves_its_own_price(deploy):
     free = [tool("page", endpoint="/{name}"), tool("notes", endpoint="/__privasys/mcp")]
     manager = deploy(manifest=MANIFEST | {"tools": free + MANIFEST["tools"]})
-    arguments, events = tool_call("search", OWLS, APPROVED) | {"name": "MCP"}, []
-
-    async def emit(event):
-        events.append(event)
-
+    arguments = tool_call("search", OWLS, APPROVED) | {"name": "MCP"}
     async with AsyncClient(manager.url, **trusting(manager)) as client:
         for name in ("page", "notes"):
             with pytest.raises(BadRequest, match="MCP endpoint"):
                 await client.call(name, arguments)
-        session = Session(client, None)
-        edition = (await session.state())["edition"]
-        await session.call(Order(edition, 0, json.dumps(arguments), 0), emit)
-        assert "MCP endpoint" in events[-1]["error"] and not manager.app.requests
+        async with Session(client, None) as session:
+            call = await finished(session, "page", arguments)
+        assert "MCP endpoint" in call.document()["note"] and not manager.app.requests
         assert (await client.call("page", {"name": "about"})).status == 200

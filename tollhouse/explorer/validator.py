@@ -1,0 +1,64 @@
+"""A program that checks arguments against a schema: a line of JSON in, and a line out.
+
+An app's author wrote the schema, and a pattern or a few references can take for ever. Only the end
+of a process stops all such work, so this one ends when a check has had its share of the processor.
+"""
+
+import itertools
+import json
+import signal
+import sys
+from decimal import Decimal
+from typing import Any
+
+from jsonschema import Draft202012Validator, FormatChecker
+from jsonschema.validators import validator_for
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+
+from tollhouse.explorer.complaints import complaints
+
+CPU_SECONDS = 1
+MAX_PROBLEMS = 100
+_FORMATS = FormatChecker(["date", "email", "ipv4", "ipv6", "uuid"])  # these need no other package
+
+
+def check(schema_text: str, arguments_text: str) -> dict[str, Any]:
+    """`unchecked` says why the problems may not be all that there are."""
+    problems: dict[tuple[tuple[str | int, ...], str], None] = {}
+    unchecked = None
+    try:
+        schema = _exact(schema_text)
+        kind = validator_for(schema, default=Draft202012Validator)
+        # Given a registry, even an empty one, it fetches nothing.
+        validator = kind(schema, registry=Registry(), format_checker=_FORMATS)
+        errors = validator.iter_errors(_exact(arguments_text))
+        for error in itertools.islice(errors, MAX_PROBLEMS):
+            problems |= dict.fromkeys(complaints(error))
+    except Unresolvable:
+        unchecked = "its schema refers to something that it does not hold"
+    except RecursionError:
+        unchecked = "its schema is nested too deeply, or refers only to itself"
+    except Exception:  # what a malformed schema raises is not defined
+        unchecked = "its schema is malformed, or has a pattern that Python cannot read"
+    listed = [{"path": path, "message": message} for path, message in problems]
+    return {"problems": listed[:MAX_PROBLEMS], "unchecked": unchecked}
+
+
+def _exact(text: str) -> Any:
+    """As floats, 0.07 would be no multiple of 0.01."""
+
+    def number(written: str) -> Decimal | int:
+        value = Decimal(written)
+        return int(value) if value.adjusted() < 400 and value == value.to_integral() else value
+
+    return json.loads(text, parse_float=number)
+
+
+if __name__ == "__main__":
+    for line in sys.stdin.buffer:
+        request = json.loads(line)
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+        verdict = check(*request)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(verdict), flush=True)
