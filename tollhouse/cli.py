@@ -41,7 +41,15 @@ class LazyGroup(click.Group):
         return command
 
 
+def _version(ctx: click.Context) -> str:
+    from importlib.metadata import version
+
+    from tollhouse.runtime import describe_runtime
+
+    return f"{ctx.info_name}, version {version('tollhouse')} ({describe_runtime()})"
+
+
 @click.group(cls=LazyGroup)
-@click.version_option(package_name="tollhouse")
+@click.custom_version_option(_version)
 def main() -> None:
     """The front door of a confidential VM, for AI tools that charge by the call."""

@@ -25,6 +25,7 @@ from tollhouse.proxy.run.hub import Hub
 from tollhouse.proxy.run.memory import tune_memory
 from tollhouse.proxy.run.processes import WorkerError, WorkerProcesses
 from tollhouse.proxy.run.worker import Worker
+from tollhouse.runtime import describe_runtime
 
 _BACKLOG = 4096
 
@@ -126,7 +127,8 @@ async def _run(
             raise _cannot_listen(config, error) from error
         await workers.start()
         host, port, *_ = listener.getsockname()
-        log("listening", host=host, port=port, workers=config.workers, tee=config.tee)
+        build = describe_runtime()
+        log("listening", host=host, port=port, workers=config.workers, tee=config.tee, build=build)
         await stop.wait()
         log("draining")
     log("stopped")
