@@ -2,7 +2,9 @@
 
 import importlib.util
 import os
+import shlex
 import shutil
+import subprocess
 import sys
 import sysconfig
 import tomllib
@@ -16,9 +18,12 @@ WORK = Path("build/mypyc")
 
 
 def can_compile() -> bool:
-    compiler = os.environ.get("CC") or sysconfig.get_config_var("CC") or "cc"
-    headers = Path(sysconfig.get_path("include"), "Python.h")
-    return bool(shutil.which(compiler.split()[0])) and headers.exists()
+    """Tries, since a compiler may lack Python's headers or C's, or be a stub that offers one."""
+    compiler = shlex.split(os.environ.get("CC") or sysconfig.get_config_var("CC") or "cc")
+    if not shutil.which(compiler[0]):
+        return False
+    check = [*compiler, "-I", sysconfig.get_path("include"), "-fsyntax-only", "-xc", "-"]
+    return subprocess.run(check, input=b"#include <Python.h>", capture_output=True).returncode == 0
 
 
 def lay_out_packages() -> None:
@@ -50,6 +55,8 @@ def compiled() -> list[Extension]:
     for extension in extensions:
         extension.sources = [str(WORK / path) for path in extension.sources]
         extension.depends = []
+        # Or a newer compiler's new warning would stop an install.
+        extension.extra_compile_args = [a for a in extension.extra_compile_args if a != "-Werror"]
         extension.include_dirs = [str(WORK / path) for path in extension.include_dirs]
     return extensions
 

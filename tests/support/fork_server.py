@@ -16,12 +16,13 @@ def take_orders():
             order, (answer, *logs) = json.loads(received[0]), received[1]
             with socket.socket(fileno=answer) as asker:
                 if "reap" in order:
-                    number = os.waitstatus_to_exitcode(os.waitpid(order["reap"], 0)[1])
+                    ended, status = os.waitpid(order["reap"], os.WNOHANG)
+                    number = os.waitstatus_to_exitcode(status) if ended else None
                 elif number := os.fork():
                     os.close(*logs)
                 else:
                     return order, *logs
-                asker.sendall(b"%d" % number)
+                asker.sendall(json.dumps(number).encode())
     sys.exit()
 
 

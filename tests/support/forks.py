@@ -4,15 +4,14 @@ That saves most of the cost of a start. The fork is a process like any other, wi
 signals, environment, working directory, output and exit status.
 """
 
-import contextlib
 import functools
 import json
 import os
-import select
 import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 # What each command imports and no more, so that a manager holds only what a real one does.
@@ -48,21 +47,19 @@ class Fork:
             with theirs:
                 message = json.dumps(order).encode()
                 socket.send_fds(self._server, [message], [theirs.fileno(), *descriptors])
-            return int(ours.recv(32))
+            return json.loads(ours.recv(32))
 
     def wait(self, timeout=None):
-        if self.returncode is None:
-            with open(os.pidfd_open(self.pid), "rb", buffering=0) as process:
-                ended = select.poll()
-                ended.register(process, select.POLLIN)
-                if not ended.poll(timeout and timeout * 1000):
-                    raise subprocess.TimeoutExpired(self.args, timeout)
-            self.returncode = self._ask({"reap": self.pid})
+        began = time.monotonic()
+        while self.poll() is None:  # conda's Python has no pidfd_open
+            if timeout is not None and time.monotonic() - began >= timeout:
+                raise subprocess.TimeoutExpired(self.args, timeout)
+            time.sleep(0.01)
         return self.returncode
 
     def poll(self):
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.wait(0)
+        if self.returncode is None:
+            self.returncode = self._ask({"reap": self.pid})
         return self.returncode
 
     def send_signal(self, number):
