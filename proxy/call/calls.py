@@ -75,6 +75,7 @@ class Calls:
         context.api_key = caller.api_key
         request.peer.count_as(caller.payer)
         price = route.price_for(request.method)
+        refusal: Refusal | None = None
         try:
             configuring, role = gate.authorise(app, route, key, request, caller, self._audience)
             if route.choices and route.needs_choice(request.method) and not configuring:
@@ -87,10 +88,15 @@ class Calls:
                     await reply.send(204, [_ALLOW], b"")
                     return
                 context.price = await self._admit(app, tool.price, price, request, caller)
-        except Refusal as refusal:
-            if await replay_if_paid(self._keys, app, price, request, reply, refusal):
-                return
-            raise
+        except Refusal as error:
+            refusal = error
+        if refusal:
+            try:
+                if await replay_if_paid(self._keys, app, price, request, reply, refusal):
+                    return
+                raise refusal
+            finally:
+                refusal = None  # its traceback and this frame would be a cycle
 
         lines = header_lines(app, request, credentials, caller, role)
         try:

@@ -61,7 +61,8 @@ class Seller:
         keyed: KeyedCall | None = None
         receipting: Receipting | None = None
         metering: Metering | None = None
-        to_caller = reply
+        failure: BaseException | None = None
+        to_caller, holder = reply, None
         try:
             if context.check_payer:
                 await context.check_payer(payer)
@@ -78,17 +79,21 @@ class Seller:
                 # Set first: the hub may grant a claim whose call is cancelled before it hears so.
                 keyed = KeyedCall(reply, request, key, call_id, request_hash, self._kept_bytes)
                 self._recorder.keyed_calls.add(call_id)
-                if holder := await keyed.claim(self._keys):
-                    keyed = None
-                    kept = await key.kept_for_repeat(holder, request_hash)
-                    await replay(kept, request, request_hash, to_caller)
-                    return
-                reply = keyed
-            if price.depends_on_answer:
-                context.meter = metering = Metering(price, fee, request, self._heavy)
-                header_lines = metering.header_lines(header_lines)
-            await _dispatch(backend, price, metering, fee, request, header_lines, reply, outcome)
-        finally:
+                reply, holder = keyed, await keyed.claim(self._keys)
+            if holder:
+                keyed = None
+                kept = await key.kept_for_repeat(holder, request_hash)
+                await replay(kept, request, request_hash, to_caller)
+            else:
+                if price.depends_on_answer:
+                    context.meter = metering = Metering(price, fee, request, self._heavy)
+                    header_lines = metering.header_lines(header_lines)
+                await _dispatch(
+                    backend, price, metering, fee, request, header_lines, reply, outcome
+                )
+        except BaseException as error:  # not `finally`, where compiled code must not wait
+            failure = error
+        try:
             if metering:
                 outcome.reading, context.meter = metering, None  # which would be a cycle
             outcome.copied = keyed is not None and keyed.copied
@@ -104,6 +109,10 @@ class Seller:
                     receipting.keep_if_unsent(self._recorder)
             if metering and (metering.streamed or (keyed and fee.credits and not outcome.copied)):
                 keep_charge(fee, self._recorder)
+            if failure is not None:
+                raise failure
+        finally:
+            failure = None  # its traceback and this frame would be a cycle
 
     async def _keep_in_turn(
         self, keyed: KeyedCall, fee: Fee, manifest_hash: bytes, context: Context

@@ -64,7 +64,7 @@ class Front:
 
     async def handle(self, request: Request, reply: Reply) -> None:
         record, fields = request.context.record, request.fields
-        site = None
+        site, refusing = None, None
         try:
             origin = fields.get(b"origin")
             allowed = origin is not None and not self._origins.isdisjoint((origin, b"*"))
@@ -96,10 +96,12 @@ class Front:
             else:
                 await self.serve_app(site, request, reply)
         except Refusal as refusal:
-            await refuse(request.context, reply, refusal)
+            refusing = refuse(request.context, reply, refusal)
         finally:
             if site:
                 site.calls_in_flight -= 1
+        if refusing:
+            await refusing
 
     def _site_of(self, request: Request) -> Site | None:
         """None for the management API."""

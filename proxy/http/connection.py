@@ -174,18 +174,22 @@ class Connection(CallerStream):
             self._move_to(None)
             self._counted_as = _UNCHECKED
         try:
-            if request and not incoming.complete:
-                await self._await_body(incoming, request, reply)
-            if request is None or incoming.error:
-                raise incoming.error or CallerGone
-            if not reply.upload:
-                request.body = b"".join(incoming.pieces)
-                incoming.pieces.clear()
-            await server.handle(request, reply)
-        except (CallerGone, PeerGone):  # without its hub, this worker is about to end
-            self.transport.abort()
-        except (Exception, asyncio.CancelledError) as error:
-            await self._end_with(error, context, reply)
+            ending = None
+            try:
+                if request and not incoming.complete:
+                    await self._await_body(incoming, request, reply)
+                if request is None or incoming.error:
+                    raise incoming.error or CallerGone
+                if not reply.upload:
+                    request.body = b"".join(incoming.pieces)
+                    incoming.pieces.clear()
+                await server.handle(request, reply)
+            except (CallerGone, PeerGone):  # without its hub, this worker is about to end
+                self.transport.abort()
+            except (Exception, asyncio.CancelledError) as error:
+                ending = self._end_with(error, context, reply)
+            if ending:
+                await ending
         finally:
             server.turns.calls -= 1
             self._reply = None
