@@ -19,6 +19,8 @@ def new_engine(*, optimise: bool = True) -> Engine:
     config = Config()
     config.consume_fuel = True
     config.cranelift_opt_level = "speed" if optimise else "none"
+    if not optimise:
+        config.cranelift_flag_set("regalloc_algorithm", "single_pass")
     return Engine(config)
 
 
