@@ -9,8 +9,9 @@ LINKS := build/links
 demo: $(READY)
 	$(BIN)/tollhouse demo $(ARGS)
 
+# Many tests wait, so it takes four processes to fill two cores. Each file keeps to one of them.
 test: $(READY)
-	$(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(READY) links
 	$(BIN)/ruff check .

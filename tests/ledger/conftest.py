@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from tests.ledger import postgres
@@ -15,12 +17,30 @@ def postgres_server():
         yield server
 
 
+@pytest.fixture(scope="session")
+def empty_sqlite(tmp_path_factory):
+    path = tmp_path_factory.mktemp("empty") / "ledger.db"
+    Ledger(path).close()
+    return path
+
+
+@pytest.fixture(scope="session")
+def empty_postgres(postgres_server):
+    postgres_server.run("CREATE DATABASE empty")
+    Ledger(postgres_server.url("empty")).close()
+    return "empty"
+
+
 @pytest.fixture(params=["sqlite", "postgresql"])
 def location(request, tmp_path):
-    """Where no ledger is yet, in each database."""
-    if request.param == "sqlite":
-        return str(tmp_path / "ledger.db")
-    return request.getfixturevalue("postgres_server").new_database()
+    """Where no ledger is yet, in each database. For `ledger`, a copy saves it the migrations."""
+    fixture, copied = request.getfixturevalue, "ledger" in request.fixturenames
+    if request.param == "postgresql":
+        template = f"TEMPLATE {fixture('empty_postgres')}" if copied else ""
+        return fixture("postgres_server").new_database(template)
+    if copied:
+        shutil.copy(fixture("empty_sqlite"), tmp_path / "ledger.db")
+    return str(tmp_path / "ledger.db")
 
 
 @pytest.fixture

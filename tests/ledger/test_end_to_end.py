@@ -13,9 +13,9 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 from click.testing import CliRunner
 
-from tests.ledger import processes
 from tests.ledger.backlog import prefill
 from tests.ledger.feeds import ISSUER, MockManager, event
+from tests.support.forks import Fork
 from tests.support.manager import eventually
 from tests.support.stand_in import Enclave, StandIn
 from tollhouse import Client
@@ -125,26 +125,24 @@ def test_racing_pullers_killed_at_random_settle_every_fee_once(deploy, platform_
     def charged():
         return -sum(each.credit for each in ledger.balances().details)
 
-    pullers = [processes.start(command) for _ in range(2)]
+    pullers = [Fork(command) for _ in range(2)]
     try:
         kills = 0
         while kills < 15 and (before := charged()) < 6 * count:
             eventually(lambda before=before: charged() > before)
             time.sleep(choose.random() / 50)
             victim = pullers.pop(choose.randrange(2))
-            assert victim.is_alive()
+            assert victim.poll() is None
             victim.kill()
-            victim.join()
-            pullers.append(processes.start(command))
+            victim.wait()
+            pullers.append(Fork(command))
             kills += 1
     finally:
         for puller in pullers:
             puller.kill()
-            puller.join()
-    finishers = [processes.start([*command[:-1], "200", "--once"]) for _ in range(2)]
-    for puller in finishers:
-        puller.join()
-    assert kills and [puller.exitcode for puller in finishers] == [0, 0]
+            puller.wait()
+    finishers = [Fork([*command[:-1], "200", "--once"]) for _ in range(2)]
+    assert kills and [puller.wait() for puller in finishers] == [0, 0]
     expected = dict.fromkeys(payers, -7 * count // 20) | {"owner": 7 * count * 85 // 100}
     assert ledger.balances().accounts == expected
     assert (ledger.audit().fees, ledger.parked_count(), manager.fees()) == (count, 0, [])

@@ -14,7 +14,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.ledger import processes
+from tests.support.forks import Fork
 from tests.support.manager import children_of, eventually, is_running, tool
 from tests.support.platform import Platform
 from tollhouse.ledger import Ledger
@@ -38,7 +38,7 @@ class History:
         self.command = ["ledger", "--db", location, "settle", self.manager.management_url]
         self.command += ["--ca", str(self.manager.ca), "--token-file", str(token)]
         self.command += ["--allow-simulated", "--interval", "0.01", "--page-size", "5"]
-        self.pullers = [processes.start(self.command) for _ in range(2)]
+        self.pullers = [Fork(self.command) for _ in range(2)]
 
     def call(self, payer, name, fail=False):
         headers = {"Authorization": f"Bearer {self.tokens[payer]}"}
@@ -74,7 +74,7 @@ class History:
 
     def kill_puller(self):
         self.end(self.pullers.pop(self.random.randrange(2)))
-        self.pullers.append(processes.start(self.command))
+        self.pullers.append(Fork(self.command))
 
     def kill_worker(self):
         started = self.manager.logged("worker_started")
@@ -95,9 +95,9 @@ class History:
 
     @staticmethod
     def end(puller):
-        assert puller.is_alive()
+        assert puller.poll() is None
         puller.kill()
-        puller.join()
+        puller.wait()
 
 
 @pytest.mark.parametrize("seed", [1])

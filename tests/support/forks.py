@@ -11,13 +11,14 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 # What each command imports and no more, so that a manager holds only what a real one does.
 _IMPORTS = {
     "serve": ("tollhouse.commands.serve", "tollhouse.proxy.run.supervisor"),
-    "ledger": ("tollhouse.commands.ledger.settle", "psycopg"),
+    "ledger": ("tollhouse.commands.ledger.settle", "sqlalchemy.dialects.postgresql", "psycopg"),
 }
 _ENVIRONMENT = dict(os.environ)  # before any test changes it
 
@@ -32,14 +33,18 @@ def _server_for(command):
 
 
 class Fork:
-    """Used as a `subprocess.Popen` is. Both of its outputs go to the file `log`."""
+    """Used as a `subprocess.Popen` is. Both of its outputs go to the descriptor `log`.
 
-    def __init__(self, arguments, log):
+    That many of a manager's `workers` are forks too.
+    """
+
+    def __init__(self, arguments, log=2, workers=0):
         self.args = list(map(str, arguments))
         self.returncode = None
+        self._polling = threading.Lock()
         self._server, _ = _server_for(self.args[0])
         order = {"arguments": self.args, "environment": dict(os.environ), "folder": os.getcwd()}
-        self.pid = self._ask(order, log.fileno())
+        self.pid = self._ask(order | {"workers": workers}, log)
 
     def _ask(self, order, *descriptors):
         ours, theirs = socket.socketpair()
@@ -58,8 +63,9 @@ class Fork:
         return self.returncode
 
     def poll(self):
-        if self.returncode is None:
-            self.returncode = self._ask({"reap": self.pid})
+        with self._polling:
+            if self.returncode is None:
+                self.returncode = self._ask({"reap": self.pid})
         return self.returncode
 
     def send_signal(self, number):

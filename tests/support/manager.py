@@ -151,7 +151,8 @@ class Manager:
         arguments = ["serve", "--config", self.config_path]
         with self.log_path.open("wb") as log:
             if self.forked and not self.prefix:
-                self.process = Fork(arguments, log)
+                workers = config.get("workers")  # a lone one shares the hub's process
+                self.process = Fork(arguments, log.fileno(), workers if workers in (2, 3) else 0)
             else:
                 command = [*self.prefix, sys.executable, "-m", "tollhouse", *arguments]
                 self.process = subprocess.Popen(command, stdout=log, stderr=log)
