@@ -21,32 +21,46 @@ SOURCES = sorted(path.relative_to(ROOT) for each in PATTERNS for path in ROOT.gl
 PROMPT_EXITS = re.compile(r"asyncio\.timeout\(|[\w.]+\.turn\(")
 
 
-def waits_while_handling(source):
-    """The lines at which a coroutine or generator may be suspended with an exception in hand."""
-    pauses = ast.Await | ast.AsyncFor | ast.AsyncWith | ast.Yield | ast.YieldFrom
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Try):
-            for part in (*node.handlers, *node.finalbody):
-                yield from (each.lineno for each in ast.walk(part) if isinstance(each, pauses))
-        elif isinstance(node, ast.AsyncWith):
-            yield from (node.lineno for i in node.items if not PROMPT_EXITS.match(ast.unparse(i)))
-
-
-def test_compiled_code_never_waits_in_except_or_finally():
-    """mypyc keeps the exception in hand for the thread, where Python keeps it for the coroutine.
+def waits_with_an_exception_in_hand(tree):
+    """mypyc keeps that exception for the thread, where Python keeps it for the coroutine.
 
     So one call would raise another's, or lose its own cancellation. Note it, and wait afterwards.
     """
-    found = [f"{p}:{n}" for p in SOURCES for n in waits_while_handling((ROOT / p).read_text())]
-    assert not found
+    pauses = ast.Await | ast.AsyncFor | ast.AsyncWith | ast.Yield | ast.YieldFrom
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Try):
+            for part in (*node.handlers, *node.finalbody):
+                yield from (each for each in ast.walk(part) if isinstance(each, pauses))
+        elif isinstance(node, ast.AsyncWith):
+            yield from (node for each in node.items if not PROMPT_EXITS.match(ast.unparse(each)))
+
+
+def one_name_for_two_kinds_of_exception(tree):
+    """mypyc gives the name the first one's type, so catching the second raises TypeError."""
+    for function in ast.walk(tree):
+        if isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef):
+            kinds = {}
+            for node in ast.walk(function):
+                if isinstance(node, ast.ExceptHandler) and node.name:
+                    kind = ast.unparse(node.type)
+                    if kinds.setdefault(node.name, kind) != kind:
+                        yield node
 
 
 @pytest.mark.parametrize(
-    "body",
-    ["try: a()\n except E: await b()", "try: a()\n finally: await b()", "async with a(): b()"],
+    ("find", "example"),
+    [
+        (waits_with_an_exception_in_hand, "try: a()\n except E: await b()"),
+        (waits_with_an_exception_in_hand, "try: a()\n finally: await b()"),
+        (waits_with_an_exception_in_hand, "async with a(): b()"),
+        (one_name_for_two_kinds_of_exception, "try: a()\n except E as e: 1\n except F as e: 2"),
+    ],
 )
-def test_such_a_wait_is_noticed(body):
-    assert list(waits_while_handling(f"async def f():\n {body}"))
+def test_compiled_code_avoids_what_mypyc_gets_wrong(find, example):
+    assert list(find(ast.parse(f"async def f():\n {example}")))
+    trees = {path: ast.parse((ROOT / path).read_text()) for path in SOURCES}
+    found = [f"{path}:{node.lineno}" for path, tree in trees.items() for node in find(tree)]
+    assert not found, find.__doc__
 
 
 def test_every_listed_module_is_compiled_or_none_is():

@@ -69,8 +69,8 @@ async def authenticate(request: Request, app: App, tokens: Tokens) -> tuple[Call
 async def _verified(sent: bytes, tokens: Tokens, caller: Caller) -> Token | None:
     try:
         return await tokens.check(sent)
-    except BadKey as error:
-        caller.key_fault = error.fault
+    except BadKey as bad_key:
+        caller.key_fault = bad_key.fault
     except BadToken as error:
         caller.bad_token = caller.bad_token or str(error)
     return None

@@ -82,10 +82,13 @@ async def test_used_proofs_are_bounded_and_leave_room_for_keys(tmp_path):
 async def test_only_the_worker_of_a_keys_call_is_asked_about_it(tmp_path):
     asked = Counter()
 
-    class Counting(FeeRecorder):
-        async def hand_in(self):
-            asked[self.worker] += 1
-            await super().hand_in()
+    class Counting:
+        def __init__(self, *arguments):
+            self._recorder = FeeRecorder(*arguments)
+
+        def __getattr__(self, name):
+            asked[self._recorder.worker] += name == "hand_in"
+            return getattr(self._recorder, name)
 
     async with opened(tmp_path / "fees.db") as (store, keys):
         for worker in range(3):
@@ -98,7 +101,7 @@ async def test_only_the_worker_of_a_keys_call_is_asked_about_it(tmp_path):
         ):
             assert await keys.find_key(claim(number).key) == holder
             assert await keys.claim_key(claim(number)) == holder
-            assert asked == expected
+            assert +asked == expected
 
 
 async def test_a_call_whose_fee_cannot_yet_be_stored_is_still_running(tmp_path):
