@@ -88,8 +88,8 @@ class Calls:
                     await reply.send(204, [_ALLOW], b"")
                     return
                 context.price = await self._admit(app, tool.price, price, request, caller)
-        except Refusal as error:
-            refusal = error
+        except Refusal as refused:
+            refusal = refused
         if refusal:
             try:
                 if await replay_if_paid(self._keys, app, price, request, reply, refusal):
