@@ -1,19 +1,25 @@
 """Receipts: the attested leaf key's signed statement of one charge."""
 
+import dataclasses
 import hashlib
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import jwt
 import msgspec
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.utils import decode_dss_signature
+from cryptography.hazmat.primitives.hashes import SHA256
 
-from tollhouse.attestation.encoding import from_b64u
+from tollhouse.attestation.encoding import b64u, from_b64u
 from tollhouse.attestation.errors import TollhouseError
 
 # A receipt is a compact JWS. The signed header names this type, so nothing else that the leaf
 # key signs (TLS handshakes, sealed-session offers) can pass for a receipt, nor the reverse.
 RECEIPT_TYPE = "tollhouse-receipt-v1"
+_HEADER = b64u(msgspec.json.encode({"alg": "ES256", "typ": RECEIPT_TYPE}))
+_ES256 = ec.ECDSA(SHA256())
 _YEAR_9000 = 221_845_392_000
 _HASH_FIELDS = ("manifest_hash", "request_hash", "response_hash")
 
@@ -41,8 +47,14 @@ class Receipt:
 
     def document(self) -> dict[str, Any]:
         """The signed JSON object, with hashes in hex."""
-        fields = {k: v for k, v in msgspec.to_builtins(self).items() if v is not None}
-        return fields | {name: getattr(self, name).hex() for name in _HASH_FIELDS}
+        fields = {k: v for k, v in zip(_FIELDS, _values(self), strict=True) if v is not None}
+        for name in _HASH_FIELDS:
+            fields[name] = fields[name].hex()
+        return fields
+
+
+_FIELDS = [field.name for field in dataclasses.fields(Receipt)]
+_values = attrgetter(*_FIELDS)
 
 
 def request_hasher(method: str, target: str) -> "hashlib._Hash":
@@ -56,8 +68,10 @@ def response_hasher(status: int) -> "hashlib._Hash":
 
 
 def sign_receipt(receipt: Receipt, key: ec.EllipticCurvePrivateKey) -> str:
-    payload = msgspec.json.encode(receipt.document())
-    return jwt.api_jws.encode(payload, key, "ES256", headers={"typ": RECEIPT_TYPE})
+    """RFC 7515, section 7.1. PyJWT's own encoding costs as much again as the signature."""
+    signed = f"{_HEADER}.{b64u(msgspec.json.encode(receipt.document()))}"
+    r, s = decode_dss_signature(key.sign(signed.encode(), _ES256))
+    return f"{signed}.{b64u(r.to_bytes(32) + s.to_bytes(32))}"
 
 
 def read_receipt(compact: str, key: ec.EllipticCurvePublicKey) -> Receipt:

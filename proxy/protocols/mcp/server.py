@@ -1,7 +1,7 @@
 """One app's MCP endpoint. A tool call becomes a request to the gate, which alone decides on it."""
 
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 
 from msgspec import UNSET
 
@@ -62,10 +62,12 @@ class McpServer:
         self._backend = backend
         self._quiet_seconds = config.limits.mcp_progress_seconds
         self._own = AppTools(app, backend, self.catalogue, calls, sessions, self._result_limit)
+        self._wasm_routes: WasmRoutes | None = None
 
-    @cached_property
+    @property
     def wasm_routes(self) -> WasmRoutes:
-        return WasmRoutes(self.catalogue, self._calls)
+        self._wasm_routes = self._wasm_routes or WasmRoutes(self.catalogue, self._calls)
+        return self._wasm_routes
 
     async def serve_tool(self, app: App, key: str, request: Request, reply: Reply) -> None:
         """The plain route to a tool of the app's own server. Raises Refusal."""
