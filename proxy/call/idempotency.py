@@ -17,6 +17,7 @@ from tollhouse.proxy.core.exchange import Reply, ReplyFilter, Request
 from tollhouse.proxy.core.hub import KeyStore
 from tollhouse.proxy.core.memory_budget import count_buffered
 from tollhouse.proxy.core.messages import CLOSED, Claim, Fee, Kept, KeyEnding, KeyHolder, KeyName
+from tollhouse.proxy.core.together import Together
 from tollhouse.proxy.rules.charge import KeyFate
 from tollhouse.wire.headers import Headers
 from tollhouse.wire.keys import read_series
@@ -114,10 +115,10 @@ class KeyedCall(ReplyFilter):
         self._whole = False
         self._absent = False
 
-    async def claim(self, store: KeyStore) -> KeyHolder | None:
+    async def claim(self, new_keys: Together[Claim, bool], store: KeyStore) -> KeyHolder | None:
         """The call that already holds the key, or None if this one now does."""
         self._context.outlives_caller = True
-        holder = await store.claim_key(self._claim)
+        holder = None if await new_keys.ask(self._claim) else await store.claim_key(self._claim)
         self._context.outlives_caller = holder is None
         return holder
 

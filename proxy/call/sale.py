@@ -20,6 +20,7 @@ from tollhouse.proxy.core.messages import Fee, KeyEnding
 from tollhouse.proxy.core.shares.heavy_work import HeavyWork
 from tollhouse.proxy.core.shares.lane import Lane
 from tollhouse.proxy.core.tasks import finish
+from tollhouse.proxy.core.together import Together
 from tollhouse.proxy.fees.recorder import FeeRecorder
 from tollhouse.proxy.rules.charge import KeyFate, Outcome, Stop, charge_for, is_chargeable
 from tollhouse.wire.headers import scrub_answer
@@ -34,6 +35,7 @@ class Seller:
     ) -> None:
         self._recorder = recorder
         self._keys = keys
+        self._new_keys = Together(keys.claim_new_keys)
         self._heavy = heavy
         self._large_answers = Lane()
         self._issuer = issuer
@@ -79,7 +81,7 @@ class Seller:
                 # Set first: the hub may grant a claim whose call is cancelled before it hears so.
                 keyed = KeyedCall(reply, request, key, call_id, request_hash, self._kept_bytes)
                 self._recorder.keyed_calls.add(call_id)
-                reply, holder = keyed, await keyed.claim(self._keys)
+                reply, holder = keyed, await keyed.claim(self._new_keys, self._keys)
             if holder:
                 keyed = None
                 kept = await key.kept_for_repeat(holder, request_hash)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import msgspec
+from mypy_extensions import mypyc_attr
 
 from tollhouse.manifest.price import Price
 from tollhouse.proxy.core.errors import Refusal, bad_request, body_too_large
@@ -200,6 +201,7 @@ class Reply(Protocol):
         """Ends the reply so that it cannot be taken for complete."""
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class ReplyFilter:
     """A Reply that hands everything to another. Subclasses change what they need to."""
 

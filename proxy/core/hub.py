@@ -1,9 +1,10 @@
 """What a worker may ask of the hub.
 
-An `async` method has a result. Any other is a message with none. In another process, each of these
-is reached over the link.
+A method that is awaited has a result. Any other is a message with none. In another process, each of
+these is reached over the link.
 """
 
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -44,6 +45,9 @@ class KeyStore(Protocol):
     async def claim_key(self, claim: Claim) -> KeyHolder | None:
         """The call that already has the key, or None once the claimant's hold on it is synced."""
 
+    async def claim_new_keys(self, claims: list[Claim]) -> list[bool]:
+        """Which of them now have their keys. The others learn why not from `claim_key`."""
+
     async def find_key(self, key: KeyName) -> KeyHolder | None: ...
 
     async def trace_key(self, key: KeyName) -> KeyHolder | None:
@@ -61,7 +65,7 @@ class KeyStore(Protocol):
     async def first_use(self, name: bytes, expires: float) -> bool:
         """True once for each name, until the Unix time `expires`, also across restarts."""
 
-    async def spend_id(self, name: bytes, expires: float) -> bool:
+    def spend_id(self, name: bytes, expires: float, /) -> Awaitable[bool]:
         """As `first_use`, for what guards a fee: it waits for no disk."""
 
 
@@ -76,7 +80,7 @@ class QuoteSource(Protocol):
 
 
 class RateLimiter(Protocol):
-    async def allow(self, client: tuple[str, str], rps: float, burst: float) -> bool: ...
+    def allow(self, client: tuple[str, str], rps: float, burst: float, /) -> Awaitable[bool]: ...
 
 
 class Sessions(Protocol):
@@ -89,7 +93,7 @@ class Sessions(Protocol):
     async def borrow(self, session_id: str) -> tuple[Session, range]:
         """The session, and counters for its answers."""
 
-    async def accept(self, session_id: str, counter: int) -> None:
+    def accept(self, session_id: str, counter: int, /) -> Awaitable[None]:
         """Admits the counter of a request that has been decrypted, once."""
 
 

@@ -9,15 +9,18 @@ import asyncio
 import itertools
 import pickle
 import struct
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import msgspec
 
 from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.logs import log_bug
+from tollhouse.proxy.core.together import Together
 
 _LENGTH = struct.Struct("<I")
+_EACH = "each "  # before the name of a message that carries the arguments of many
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
@@ -71,11 +74,13 @@ class Link(asyncio.Protocol):
         self._numbers = itertools.count()
         self._asked: dict[int, asyncio.Future[_Outcome | None]] = {}
         self._answering: dict[int, asyncio.Task[None]] = {}
+        self._together: dict[str, Together[Any, Any]] = {}
 
     def serve(self, declared: type["Remote"], implementation: object) -> None:
         for name, sender in vars(declared).items():
             if message := _DECLARED.get(sender) if callable(sender) else None:
-                self._served[message] = getattr(implementation, name)
+                self._served[message] = method = getattr(implementation, name)
+                self._served[_EACH + message] = partial(_each, method)
 
     def close(self) -> None:
         self._flush()
@@ -105,6 +110,11 @@ class Link(asyncio.Protocol):
         if outcome.raised:
             raise pickle.loads(outcome.value)
         return pickle.loads(outcome.value)
+
+    def ask_together(self, message: str, positional: object) -> asyncio.Future[Any]:
+        if message not in self._together:
+            self._together[message] = Together(lambda all: self.ask(_EACH + message, ((all,), {})))
+        return self._together[message].ask(positional)
 
     def _send(self, frame: _Frame) -> None:
         if not self._outgoing:
@@ -180,6 +190,18 @@ class Link(asyncio.Protocol):
             self._loop.call_soon(task.cancel)
 
 
+async def _each(
+    method: Callable[..., Awaitable[object]], calls: list[tuple[object, ...]]
+) -> list[object]:
+    results = []
+    for positional in calls:
+        try:
+            results.append(await method(*positional))
+        except Refusal as refusal:
+            results.append(refusal)
+    return results
+
+
 def _pickled(value: object) -> bytes:
     return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
 
@@ -199,6 +221,18 @@ def ask(
 ) -> Callable[Concatenate[Remote, P], Coroutine[Any, Any, Result]]:
     def send(self: Remote, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, Result]:
         return self.link.ask(method.__qualname__, (args, kwargs))
+
+    _DECLARED[send] = method.__qualname__
+    return send
+
+
+def ask_together(
+    method: Callable[Concatenate[Any, P], Awaitable[Result]],
+) -> Callable[Concatenate[Remote, P], Awaitable[Result]]:
+    """For what every call asks, by position, and never waits. A turn's cross as one message."""
+
+    def send(self: Remote, /, *args: P.args, **kwargs: P.kwargs) -> Awaitable[Result]:
+        return self.link.ask_together(method.__qualname__, args)
 
     _DECLARED[send] = method.__qualname__
     return send

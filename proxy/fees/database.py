@@ -85,15 +85,12 @@ class Database:
         """Runs `work` in a transaction, after all that was asked for before."""
         return self._add(work, _WRITE)
 
-    def write_together(self, work: Batched[Item, Result], item: Item) -> asyncio.Future[Result]:
-        """As `write`, but `work` runs once for the items that wait next to each other."""
-        return self._add(work, _WRITE, item=item)
-
     def read(self, work: Work[Result]) -> asyncio.Future[Result]:
         """Sees every write asked for before, and only what is synced. Works on a full disk."""
         return self._add(work, _READ)
 
     def read_together(self, work: Batched[Item, Result], item: Item) -> asyncio.Future[Result]:
+        """As `read`, but `work` runs once for the items that wait next to each other."""
         return self._add(work, _READ, item=item)
 
     def maintain(self, work: Work[None]) -> asyncio.Future[None]:

@@ -14,15 +14,18 @@ class StoredKeys:
     def __init__(self, store: FeeStore) -> None:
         self._store = store
         self._tables = store.tables
-        self._claim_all = store.tables.claim
 
     async def claim_key(self, claim: Claim) -> KeyHolder | None:
-        holder = await self._store.write_together(self._claim_all, claim)
+        claim_it = partial(self._tables.claim_or_find, claim=claim)
+        holder = await self._store.write(claim_it)
         if isinstance(holder, KeyHolder) and await self._asked_after(holder):
-            holder = await self._store.write_together(self._claim_all, claim)
+            holder = await self._store.write(claim_it)
         if isinstance(holder, keys.TooManyKeys):
             raise _too_many("too many idempotency keys are stored: retry later, or without a key")
         return holder
+
+    async def claim_new_keys(self, claims: list[Claim]) -> list[bool]:
+        return await self._store.write(partial(self._tables.claim, claims=claims))
 
     async def find_key(self, key: KeyName) -> KeyHolder | None:
         holder = await self._store.read(partial(keys.find, key=key))

@@ -53,10 +53,16 @@ class KeyTables:
             )
         return self.clock.now() + self._limits.stored_answer_seconds
 
-    def claim(
-        self, connection: Connection, claims: list[Claim]
-    ) -> list[KeyHolder | keys.TooManyKeys | None]:
+    def claim(self, connection: Connection, claims: list[Claim]) -> list[bool]:
         return self._keys.claim(connection, claims, self._refresh(connection))
+
+    def claim_or_find(
+        self, connection: Connection, claim: Claim
+    ) -> KeyHolder | keys.TooManyKeys | None:
+        """None if the claimant now has the key."""
+        if self.claim(connection, [claim])[0]:
+            return None
+        return keys.find(connection, claim.key) or keys.TooManyKeys()
 
     def end(
         self, connection: Connection, endings: Sequence[KeyEnding], receipts: Sequence[Content]

@@ -79,7 +79,10 @@ def answer_of(ending: KeyEnding) -> Content:
 
 
 def _answer_name(key: KeyName, call_id: str) -> bytes:
-    return b"series " + key.id if key.series else b"answer " + call_id.encode()
+    """Those of a series follow one another, so that keeping many changes few pages of the index."""
+    if key.series:
+        return b"s%b%b%b" % (key.series[:4], key.number.to_bytes(8), key.id)
+    return b"answer " + call_id.encode()
 
 
 class KeysTable:
@@ -87,15 +90,13 @@ class KeysTable:
         self.capacity = 0
         self.shares = StoredShares("keys")
 
-    def claim(
-        self, connection: Connection, claims: Sequence[Claim], expires: float
-    ) -> list[KeyHolder | TooManyKeys | None]:
-        """For each, None if the claimant now has the key."""
+    def claim(self, connection: Connection, claims: Sequence[Claim], expires: float) -> list[bool]:
+        """Which claimants now have their keys."""
         ids = [claim.key.series or claim.key.id for claim in claims]
         if self.shares.usage.held(_FIRST_FORMATS_OWNER):
             ids += [claim.key.id for claim in claims if claim.key.series]
         least_free = _least_free_numbers(connection, ids)
-        rows, granted = [], set()
+        rows, granted = [], [False] * len(claims)
         for place, claim in enumerate(claims):
             if claim.key.series and claim.key.id in least_free:
                 continue
@@ -104,13 +105,10 @@ class KeysTable:
             if number >= least_free[row] if row in least_free else self.admit(owner):
                 least_free[row] = number + 1
                 rows.append((row, claim.call_id, claim.request, expires, *owner, number))
-                granted.add(place)
+                granted[place] = True
         insert_rows(connection, _CLAIM, rows, _TAKE_OVER)
         self.shares.save(connection)
-        return [
-            None if place in granted else find(connection, claim.key) or TooManyKeys()
-            for place, claim in enumerate(claims)
-        ]
+        return granted
 
     def admit(self, owner: tuple[str, int]) -> bool:
         """Counts one more row, if the owner's share has room for it."""

@@ -234,9 +234,6 @@ class FeeStore:
         while await self._database.write(self.tables.tidy_some):
             pass
 
-    async def write_together(self, work: Batched[Item, Result], item: Item) -> Result:
-        return await self._or_refuse(self._database.write_together(work, item))
-
     async def read_together(self, work: Batched[Item, Result], item: Item) -> Result:
         return await self._or_refuse(self._database.read_together(work, item))
 

@@ -13,7 +13,7 @@ from tollhouse.proxy.core.hub import (
     Services,
     Sessions,
 )
-from tollhouse.proxy.core.link import Link, Remote, ask, tell
+from tollhouse.proxy.core.link import Link, Remote, ask, ask_together, tell
 from tollhouse.proxy.core.worker import Borrower, WorkerControl
 
 
@@ -61,13 +61,14 @@ class RemoteFeeRing(Remote):
 
 class RemoteKeyStore(Remote):
     claim_key = ask(KeyStore.claim_key)
+    claim_new_keys = ask(KeyStore.claim_new_keys)
     find_key = ask(KeyStore.find_key)
     trace_key = ask(KeyStore.trace_key)
     store_id = ask(KeyStore.store_id)
     keep_owed = ask(KeyStore.keep_owed)
     fetch_kept = ask(KeyStore.fetch_kept)
     first_use = ask(KeyStore.first_use)
-    spend_id = ask(KeyStore.spend_id)
+    spend_id = ask_together(KeyStore.spend_id)
 
 
 class RemoteQuoteSource(Remote):
@@ -78,14 +79,14 @@ class RemoteQuoteSource(Remote):
 
 
 class RemoteRateLimiter(Remote):
-    allow = ask(RateLimiter.allow)
+    allow = ask_together(RateLimiter.allow)
 
 
 class RemoteSessions(Remote):
     secret_for = ask(Sessions.secret_for)
     add = ask(Sessions.add)
     borrow = ask(Sessions.borrow)
-    accept = ask(Sessions.accept)
+    accept = ask_together(Sessions.accept)
 
 
 def serve_services(link: Link, services: Services) -> None:
