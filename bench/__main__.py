@@ -5,11 +5,11 @@ import sys
 
 USUAL = (
     "front_door",
+    "hub",
     "streams",
     "metering",
     "mcp",
     "connect",
-    "sealed",
     "wasm",
     "attestation",
     "floods",

@@ -1,14 +1,14 @@
 """Tollhouse against Caddy and nginx with no gate, in turn, each on the same one core."""
 
 import argparse
-import json
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 
 from bench import peers
 from bench.handshakes import new_connections
+from bench.kinds import KEYED, PLAIN, kinds, prepaid
 from bench.rig import (
     CORES,
     MIB,
@@ -16,20 +16,17 @@ from bench.rig import (
     Door,
     Rig,
     Run,
-    fresh_keys,
     meanwhile,
     median,
     print_table,
-    series_keys,
-    varying,
 )
 from tests.ledger.backlog import prefill
 from tests.support.manager import Manager, tool
 
 NEARLY_FULL = 700_000  # of 1,000,000, which leaves room for the fees of the runs
 # Three rounds would leave these ratios a tenth either way.
-HEADLINE = ("64 connections: priced", "64 connections: Caddy", "With our client's keys")
-HEADLINE_REPEATS = 15
+HEADLINE = ("64 connections: priced", "64 connections: Caddy", KEYED)
+HEADLINE_REPEATS = 11
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ class Contest:
     """Three fresh front doors, so that the memory of one group of cases is not another's."""
 
     def __init__(self, rig: Rig, what: str) -> None:
-        self.manager = rig.manager()
+        self.manager = prepaid(rig.manager())
         self.ours, self.approved = Door.of(self.manager), self.manager.approval()
         self._peers = peers.caddy(rig, rig.app_port), peers.nginx(rig, rig.app_port)
         self._what = what
@@ -79,7 +76,7 @@ def cases(rig: Rig, seconds: int) -> Iterator[Case]:
         unapproved = {"Authorization": approved["Authorization"]}
         yield contest.case("refused", partial(wrk, ours, "/browse", unapproved, refused=True))
         if count == 64:
-            yield from variations(rig, ours, priced)
+            yield from variations(rig, contest.manager, priced, seconds)
 
     yield from Contest(rig, "New connections").all_three(partial(new_connections, seconds=seconds))
     bulk = partial(rig.wrk, connections=8, seconds=seconds, paid=True)
@@ -87,33 +84,17 @@ def cases(rig: Rig, seconds: int) -> Iterator[Case]:
     yield from Contest(rig, "1 MiB up").all_three(partial(bulk, path="/upload", body=bytes(MIB)))
 
 
-def variations(rig: Rig, ours: Door, priced: Callable[..., Run]) -> Iterator[Case]:
+def variations(
+    rig: Rig, manager: Manager, priced: Callable[..., Run], seconds: int
+) -> Iterator[Case]:
     caddy, plain = "64 connections: Caddy", "64 connections: priced"
-    manager = ours.manager
-    assert manager is not None
 
-    @cache
-    def many_tokens() -> str:
-        tokens = ",".join(json.dumps(manager.token(f"payer-{n}")) for n in range(10_000))
-        chosen = varying("Authorization", '"Bearer " .. tokens[n % #tokens + 1]')
-        return f"local tokens = {{{tokens}}}\n{chosen}"
-
-    @cache
-    def first_sight() -> Run:
-        return priced(ours, lua=many_tokens(), seconds=6)
-
-    def remembered() -> Run:
-        first_sight()
-        return priced(ours, lua=many_tokens())
-
-    yield Case("10,000 tokens, each seen before", remembered, caddy)
-    yield Case("With our client's keys", lambda: priced(ours, lua=series_keys()), caddy)
-    yield Case("With other idempotency keys", lambda: priced(ours, lua=fresh_keys()), caddy)
-    receipt = manager.approval() | {"X-Billing-Receipt": "request"}
-    yield Case("With receipts", partial(priced, ours, headers=receipt), caddy)
+    for name, run in kinds(rig, manager, seconds).items():
+        if name != PLAIN:
+            yield Case(name, run, caddy)
 
     def on(other: Manager, **door: bool) -> Callable[[], Run]:
-        return partial(priced, replace(Door.of(other), **door), headers=other.approval())
+        return partial(priced, replace(Door.of(prepaid(other)), **door), headers=other.approval())
 
     tools = [*TOOLS, *(tool(f"tool{n}", n + 1) for n in range(1000 - len(TOOLS)))]
     yield Case("1,000 tools", on(rig.manager(tools)), plain)

@@ -12,7 +12,11 @@ import socket
 import statistics
 import threading
 import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
+from bench import peers
+from bench.kinds import prepaid
 from bench.rig import LOAD_CORE, Door, Rig, cpu_seconds, print_table, pull_all, side_by_side
 from tests.support.manager import Manager, tool
 from tests.support.metered import REPORT, RULE, event, price_of
@@ -97,13 +101,42 @@ def delays_ms(manager: Manager, headers: dict[str, str]) -> list[float]:
     return delays
 
 
-def streams(count: int, rule: dict[str, object]) -> list[object]:
-    """wrk holds all but one, which is timed while all the others run."""
+@contextlib.contextmanager
+def token_streams() -> Iterator[tuple[Rig, int]]:
+    """A rig, and the port of an app that streams."""
     with Rig() as rig, socket.create_server(("127.0.0.1", 0), backlog=4096) as listener:
         app = multiprocessing.get_context("fork").Process(target=generate, args=(listener,))
         app.start()
         rig.callback(app.kill)
-        manager = rig.manager([tool("chat", price=rule)], app_port=listener.getsockname()[1])
+        yield rig, listener.getsockname()[1]
+
+
+def cpu_for_each_event(count: int) -> list[list[str]]:
+    """The front doors run at once on one core, which they do not fill."""
+    with token_streams() as (rig, port), ThreadPoolExecutor() as threads:
+        loads = [(peers.caddy(rig, port), {})]
+        for name, rule in (("Flat", {"credits": 5000}), ("Metered", RULE)):
+            manager = prepaid(rig.manager([tool("chat", price=rule)], app_port=port))
+            loads.append((Door.of(manager, name), approval(manager, rule)))
+        options = {"connections": count, "seconds": STREAM_SECONDS + 2}
+        runs = [threads.submit(rig.wrk, door, "/chat", sent, **options) for door, sent in loads]
+        time.sleep(1)
+        before, began = [cpu_seconds(door.pid) for door, _ in loads], time.monotonic()
+        time.sleep(STREAM_SECONDS - 2)
+        used = [cpu_seconds(door.pid) - was for (door, _), was in zip(loads, before, strict=True)]
+        events = (time.monotonic() - began) * count * EVENTS_A_SECOND
+        for run in runs:
+            run.result()
+    return [
+        [door.name, f"{cpu / events * 1e6:.1f}", f"{used[0] / cpu:.2f}"]
+        for (door, _), cpu in zip(loads, used, strict=True)
+    ]
+
+
+def streams(count: int, rule: dict[str, object]) -> list[object]:
+    """wrk holds all but one, which is timed while all the others run."""
+    with token_streams() as (rig, port):
+        manager = rig.manager([tool("chat", price=rule)], app_port=port)
         headers, seconds = approval(manager, rule), 2 * STREAM_SECONDS
         options = {"connections": count - 1, "seconds": seconds}
         crowd = threading.Thread(
@@ -137,6 +170,7 @@ def main() -> None:
     flat, metered = whole_answers(rounds)
     row = [f"{flat:.1f}", f"{metered:.1f} ({metered / flat - 1:+.1%})"]
     print_table(["CPU µs a flat 1 KiB call", "Metered"], [row])
+    print_table(["Token streams", "CPU µs an event", "Against Caddy"], cpu_for_each_event(100))
     print_table(
         ["Price", "Streams", "Core in use", "Delay of an event: p50 ms", "p99 ms"],
         [streams(100, RULE), streams(1000, RULE), streams(1000, {"credits": 5000})],

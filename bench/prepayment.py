@@ -16,6 +16,7 @@ from bench.rig import (
     print_table,
     resident_bytes,
     side_by_side,
+    taking_turns,
 )
 from tests.ledger import crowds
 from tests.ledger.feeds import ISSUER, MANAGER, MockManager
@@ -35,18 +36,6 @@ def platform_of(manager: Manager, kind: str = "sqlite", accounts: int = 0) -> It
         yield platform
 
 
-def taking_turns(manager: Manager, payers: list[str]) -> str:
-    """Lua that sends each request with the next payer's token."""
-    tokens = ", ".join(f'"Bearer {manager.token(payer)}"' for payer in payers)
-    return f"""local tokens, requests, n = {{{tokens}}}, {{}}, 0
-        init = function()
-          for i, token in ipairs(tokens) do
-            wrk.headers["Authorization"] = token; requests[i] = wrk.format()
-          end
-        end
-        request = function() n = n + 1; return requests[n % #requests + 1] end"""
-
-
 def priced_calls(workers: int, payer_count: int, rounds: int) -> list[float]:
     """CPU µs a call, without and with holds. Pulling the fees each second counts too."""
     with Rig() as rig:
@@ -54,7 +43,7 @@ def priced_calls(workers: int, payer_count: int, rounds: int) -> list[float]:
         with platform_of(both[1], accounts=payer_count) as platform:
             platform.pull()
         payers = list(map(crowds.subject, range(payer_count)))
-        scripts = {manager: taking_turns(manager, payers) for manager in both}
+        scripts = {manager: taking_turns(list(map(manager.token, payers))) for manager in both}
 
         def load(manager: Manager) -> None:
             door, approval = Door.of(manager), manager.approval()

@@ -270,6 +270,18 @@ def varying(header: str, value: str) -> str:
         end"""
 
 
+def taking_turns(bearers: Sequence[str]) -> str:
+    """Lua that sends each request with the next of these tokens."""
+    tokens = ", ".join(f'"Bearer {each}"' for each in bearers)
+    return f"""local tokens, requests, n = {{{tokens}}}, {{}}, 0
+        init = function()
+          for i, token in ipairs(tokens) do
+            wrk.headers["Authorization"] = token; requests[i] = wrk.format()
+          end
+        end
+        request = function() n = n + 1; return requests[n % #requests + 1] end"""
+
+
 def fresh_keys() -> str:
     return varying("Idempotency-Key", f'"{secrets.token_hex(12)}" .. n')
 

@@ -4,6 +4,7 @@ from functools import partial
 
 from tollhouse.proxy.core.errors import Refusal, retry_after
 from tollhouse.proxy.core.messages import CLOSED, Claim, KeyEnding, KeyHolder, KeyName
+from tollhouse.proxy.core.shares.alerts import note_full
 from tollhouse.proxy.fees import kept, keys
 from tollhouse.proxy.fees.store import FeeStore
 
@@ -79,4 +80,5 @@ class StoredKeys:
 
 
 def _too_many(message: str) -> Refusal:
+    note_full("stored_keys", "refused")
     return Refusal(503, "too_many_keys", message, retry_after(30))

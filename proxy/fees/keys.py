@@ -11,7 +11,6 @@ from sqlite3 import Connection
 import msgspec
 
 from tollhouse.proxy.core.messages import Claim, Content, KeyEnding, KeyHolder, KeyName
-from tollhouse.proxy.core.shares.alerts import note_full
 from tollhouse.proxy.fees import kept
 from tollhouse.proxy.fees.database import ROWS_AT_ONCE, insert_rows
 from tollhouse.proxy.fees.shares import StoredShares, owner_of
@@ -116,7 +115,6 @@ class KeysTable:
         if self.shares.usage.fits(owner, self.capacity, max(self.capacity // 4, _LEAST_RESERVE)):
             return True
         self.shares.add(owner, -1)
-        note_full("stored_keys", "refused")
         return False
 
     def end(self, connection: Connection, ending: KeyEnding) -> None:

@@ -6,7 +6,7 @@ import pytest
 
 from tollhouse.proxy.core import link as module
 from tollhouse.proxy.core.errors import Refusal
-from tollhouse.proxy.core.link import CallFailed, Link, PeerGone, Remote, ask, tell
+from tollhouse.proxy.core.link import CallFailed, Link, PeerGone, Remote, ask, ask_together, tell
 
 
 class Desk:
@@ -23,6 +23,12 @@ class Desk:
         if fail:
             raise fail
         return value
+
+    async def halve(self, number):
+        if number % 2:
+            raise Refusal(400, "odd", "odd")
+        self.heard.append(number)
+        return number // 2
 
     async def lock(self):
         return threading.Lock()
@@ -41,6 +47,7 @@ class Desk:
 class RemoteDesk(Remote):
     note = tell(Desk.note)
     echo = ask(Desk.echo)
+    halve = ask_together(Desk.halve)
     lock = ask(Desk.lock)
     wait = ask(Desk.wait)
 
@@ -70,6 +77,17 @@ async def test_messages_of_both_kinds_take_effect_in_order(ends):
     remote.note(1)
     assert await remote.echo(value=bytes(3_000_000)) == bytes(3_000_000)
     assert (await asked, desk.heard[:2]) == ("first", ["first", 1])
+
+
+async def test_those_asked_together_each_get_their_own_answer(ends):
+    remote, desk, other_end = ends
+    asked = [remote.halve(number) for number in (2, 3, 4, 6)]
+    asked[2].cancel()
+    first, odd, _, last = await asyncio.gather(*asked, return_exceptions=True)
+    assert (first, odd.code, last, desk.heard) == (1, "odd", 3, [2, 6])
+    other_end.close()
+    gone = await asyncio.gather(remote.halve(8), remote.halve(10), return_exceptions=True)
+    assert [type(each) for each in gone] == [PeerGone, PeerGone]
 
 
 async def test_one_that_fails_takes_no_other_with_it(ends, bugs):

@@ -1,0 +1,77 @@
+"""The kinds of priced call, each as a load on one manager that has prepayment on."""
+
+import json
+import secrets
+from collections.abc import Callable
+from functools import cache, partial
+
+from bench.rig import REQUEST_BODY, Door, Rig, Run, fresh_keys, series_keys, taking_turns
+from tests.proxy.protocols.sealed.peer import Session, head
+from tests.support.api_keys import Key, tell
+from tests.support.manager import Manager
+from tests.support.mcp import APPROVED, PATH, bearer, tool_call
+
+PLENTY = 10**14
+PLAIN, KEYED = "Priced", "With our client's keys"
+_PAYERS = 1000
+_SESSIONS = 512
+# Should the requests run out, the rig fails on the refusals that follow.
+_REPLAY = """
+local file, requests, sent = io.open("%s", "rb"), {}, 0
+for length in file:lines() do requests[#requests + 1] = file:read(tonumber(length)) end
+request = function() sent = sent + 1; return requests[sent] or requests[1] end
+"""
+
+
+def prepaid(manager: Manager) -> Manager:
+    tell(manager, default=PLENTY)
+    return manager
+
+
+def kinds(rig: Rig, manager: Manager, seconds: int) -> dict[str, Callable[[], Run]]:
+    approved = manager.approval()
+    wrk = partial(rig.wrk, Door.of(manager), seconds=seconds, paid=True)
+    plain = partial(wrk, "/browse", approved)
+
+    def warmed(bearers: list[str]) -> str:
+        script = taking_turns(bearers)
+        plain(lua=script, seconds=1)  # each is first verified, and credit borrowed for it
+        return script
+
+    @cache
+    def payers() -> str:
+        return warmed([manager.token(f"payer-{n}") for n in range(_PAYERS)])
+
+    @cache
+    def api_keys() -> str:
+        keys = [Key(PLENTY, f"payer-{n}") for n in range(_PAYERS)]
+        tell(manager, {key.id: key.figure[key.id] for key in keys}, default=PLENTY)
+        return warmed([key.secret for key in keys])
+
+    @cache
+    def more_than_can_be_served() -> int:
+        return int(seconds * 1e6 / plain().cpu_us)
+
+    def sealed(keyed: bool) -> Run:
+        """wrk cannot seal, so it sends requests that were sealed beforehand, each once."""
+        sessions = [Session(manager) for _ in range(_SESSIONS)]
+        with (path := rig.folder / "sealed").open("wb") as file:
+            for number in range(more_than_can_be_served()):
+                headers = approved | ({"Idempotency-Key": secrets.token_hex(16)} if keyed else {})
+                sent = sessions[number % _SESSIONS].headed(head(headers), body=REQUEST_BODY)
+                file.write(b"%d\n%b" % (len(request := sent.encoded()), request))
+        return wrk("/browse", {}, lua=_REPLAY % path)
+
+    message = json.dumps(tool_call("browse", json.loads(REQUEST_BODY), APPROVED)).encode()
+    over_mcp = bearer(manager) | {"Content-Type": "application/json"}
+    return {
+        PLAIN: plain,
+        f"From {_PAYERS:,} payers": lambda: plain(lua=payers()),
+        f"With {_PAYERS:,} API keys": lambda: plain(lua=api_keys()),
+        KEYED: lambda: plain(lua=series_keys()),
+        "With other idempotency keys": lambda: plain(lua=fresh_keys()),
+        "With receipts": partial(wrk, "/browse", approved | {"X-Billing-Receipt": "request"}),
+        "Over MCP": partial(wrk, PATH, over_mcp, body=message),
+        "Sealed": partial(sealed, False),
+        "Sealed, with other idempotency keys": partial(sealed, True),
+    }
