@@ -63,6 +63,11 @@ def test_compiled_code_avoids_what_mypyc_gets_wrong(find, example):
     assert not found, find.__doc__
 
 
+def test_compiled_code_defines_no_struct():
+    """mypyc leaves only the outer type of each field, so msgspec would check less of it."""
+    assert not [p for p in SOURCES if re.search(r"^class .*Struct", (ROOT / p).read_text(), re.M)]
+
+
 def test_every_listed_module_is_compiled_or_none_is():
     assert all(any(ROOT.glob(each)) for each in PATTERNS)
     if asked := os.environ.get("TOLLHOUSE_COMPILE"):

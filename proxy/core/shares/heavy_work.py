@@ -32,5 +32,6 @@ class HeavyWork:
     async def run(self, owner: Owner, weight: int, work: Callable[[], Result]) -> Result:
         if weight <= _LIGHT:
             return work()
-        async with (self._middling if weight <= _MIDDLING else self._heaviest).turn(owner):
+        lane = self._middling if weight <= _MIDDLING else self._heaviest
+        async with lane.turn(owner):
             return work()

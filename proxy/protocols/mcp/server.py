@@ -135,36 +135,40 @@ class McpServer:
         if message.modern and (mirrors := self.catalogue.mirrors(tool)):
             check = partial(transport.check_mirrors, mirrors, arguments, routing)
             await self._heavy.run(request.owner, json_weight(arguments), check)
-        progress = result = None
+        progress: ProgressReply | None = None
+        result: ResultReply | None = None
         try:
-            method, target, body, media = await self._invocation(tool, arguments, request)
-            approvals = {
-                request.fields.get(b"x-billing-approved", b"").strip(),
-                (message.params.meta.approved or "").encode().strip(),
-            }
-            if elicitation.is_answer(message):
-                elicited = await self._elicited(app, tool, message, request)
-                approvals = {elicited, *approvals} if elicited else set()
-            # Two that differ make one that matches no price.
-            approval = b", ".join(sorted(filter(None, approvals)))
+            try:
+                method, target, body, media = await self._invocation(tool, arguments, request)
+                approvals = {
+                    request.fields.get(b"x-billing-approved", b"").strip(),
+                    (message.params.meta.approved or "").encode().strip(),
+                }
+                if elicitation.is_answer(message):
+                    elicited = await self._elicited(app, tool, message, request)
+                    approvals = {elicited, *approvals} if elicited else set()
+                # Two that differ make one that matches no price.
+                approval = b", ".join(sorted(filter(None, approvals)))
 
-            headers = transport.tool_headers(request, inherited, message, approval, media)
-            call = request.unwrapped(method, target, headers, body, request.leg)
-            if (token := message.progress_token) and transport.takes_events(request):
-                reply = progress = ProgressReply(reply, call, token, self._quiet_seconds)
-            backend: ResultBackend
-            if route := app.manifest.mcp_route(tool):
-                relay = progress.relay if progress else None
-                backend = self._own.backend_for(tool, body, message.modern, relay)
-            else:
-                backend = Gathering(self._backend, self._heavy, self._result_limit)
-            result = ResultReply(reply, call, message, backend)
-            # Straight to the gate: a Wasm app's own door would find an approval in the body.
-            await self._calls.serve(app, backend, route_key(call.path), call, result, route)
-        except Refusal as refusal:
-            if result and result.answered:
-                raise
-            await self._refuse(app, tool, message, request, reply, refusal)
+                headers = transport.tool_headers(request, inherited, message, approval, media)
+                call = request.unwrapped(method, target, headers, body, request.leg)
+                if (token := message.progress_token) and transport.takes_events(request):
+                    reply = progress = ProgressReply(reply, call, token, self._quiet_seconds)
+                backend: ResultBackend
+                if route := app.manifest.mcp_route(tool):
+                    relay = progress.relay if progress else None
+                    backend = self._own.backend_for(tool, body, message.modern, relay)
+                else:
+                    backend = Gathering(self._backend, self._heavy, self._result_limit)
+                result = ResultReply(reply, call, message, backend)
+                # Straight to the gate: a Wasm app's own door would find an approval in the body.
+                await self._calls.serve(app, backend, route_key(call.path), call, result, route)
+                return
+            except Refusal as refusal:
+                if result and result.answered:
+                    raise
+                refused = refusal.with_traceback(None)
+            await self._refuse(app, tool, message, request, reply, refused)
         finally:
             if progress:
                 progress.close()

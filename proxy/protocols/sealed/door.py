@@ -120,7 +120,10 @@ class SealedDoor:
                 request.subject, request.subject_pays = session.subject, host.trusts_gateway
             await serve_app(request, reply)
         except Refusal as refusal:
-            await refuse(outer.context, reply, refusal)
+            refusing = refuse(outer.context, reply, refusal.with_traceback(None))
+        else:
+            return
+        await refusing
 
     async def _borrow(self, session_id: str) -> tuple[Session, Channel]:
         session, counters = await self._table.borrow(session_id)
