@@ -19,9 +19,8 @@ from tests.explorer.driving import (
     visit,
 )
 from tests.support import metered
+from tests.support.api_keys import Key, tell
 from tests.support.manager import tool
-from tollhouse.wire import api_keys
-from tollhouse.wire.balances import ROUTE
 
 TOOLS = [
     tool("browse", 5000) | schema(url={"type": "string"}),
@@ -167,26 +166,15 @@ def test_the_lack_of_a_token_is_said_first(manager, context, explore):
 
 def test_why_a_payer_or_a_key_was_refused(deploy, context, explore):
     manager = deploy(manifest={"tools": TOOLS}, fees={"top_up_url": "https://shop.example/credit"})
-    usual = {"subject": "rich", "left": 10**6, "expires": 2**40}
     keys = {
-        "key has expired": usual | {"expires": 1},
-        "key is for other apps": usual | {"apps": ["another"]},
-        "cap does not cover": usual | {"left": 1},
+        "key has expired": Key(subject="rich", seconds=-60),
+        "key is for other apps": Key(subject="rich", apps=["another"]),
+        "cap does not cover": Key(subject="rich", left=1),
     }
-    tokens = {words: api_keys.new_secret() for words in (*keys, "does not know this API key")}
-    hashes = {words: api_keys.hash_of(tokens[words].encode()) for words in keys}
-    update = {
-        "version": manager.admin("GET", ROUTE).json()["version"],
-        "cursor": "1",
-        "settled": 0,
-        "first": True,
-        "last": True,
-        "default_overdraft": 0,
-        "owners": {},
-        "spendable": {"payer": 4999, "rich": 10**6},
-        "api_keys": {api_keys.id_of(h): keys[words] | {"hash": h} for words, h in hashes.items()},
-    }
-    assert manager.admin("PUT", ROUTE, update, role="billing").status == 200
+    figures = [figure for key in keys.values() for figure in key.figure.items()]
+    tell(manager, figures, first=True, payer=4999, rich=10**6)
+    tokens = {words: key.secret for words, key in keys.items()}
+    tokens |= {"does not know this API key": Key().secret}
     tokens |= {"1 credit short — top up at https://shop.example": manager.token()}
     tokens |= {"did not accept the token": manager.token(exp=1)}
 

@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect
 from pydantic import BaseModel, Field
 
-from tests.explorer.driving import button, choose, field, latest, schema, sent
+from tests.explorer.driving import button, call_for_free, choose, field, latest, schema, sent
 from tests.support.manager import tool
 
 BIG = 2**64 + 1
@@ -62,6 +62,7 @@ TOOLS = [
     tool("job") | {"inputSchema": Job.model_json_schema()},
     tool("limited", 5000) | LIMITED,
     tool("plain") | schema(proxy=Server.model_json_schema()),
+    tool("upload", **{"in": {"audio": "file"}}) | schema(audio={}, note={"type": "string"}),
     tool("endless") | {"inputSchema": ENDLESS | {"required": list(ENDLESS["properties"])}},
     tool("slow", 5) | schema(a={"type": "string", "pattern": "^(a+)+$", "default": "a" * 60 + "!"}),
 ]
@@ -223,3 +224,19 @@ def test_a_schema_without_end_holds_up_neither_the_page_nor_the_process(page):
     choose(page, "slow")
     button(page, "Call for").click()
     expect(page.get_by_role("dialog")).to_contain_text("could not be checked")
+
+
+def test_a_large_file_is_sent_whole_and_costs_no_other_field_a_reload(manager, page, tmp_path):
+    choose(page, "upload")
+    file, content = tmp_path / "talk.wav", random.Random(1).randbytes(5 * 2**20)
+    file.write_bytes(bytes(20 * 2**20 + 1))
+    field(page, "audio").set_input_files(file)
+    expect(page.locator("form")).to_contain_text("A file may have 20 MiB")
+    file.write_bytes(content)
+    field(page, "audio").set_input_files(file)
+    field(page, "note").fill("kept")
+    expect(call_for_free(page).locator(".charge")).to_have_text("No charge")
+    assert content in manager.app.requests[0].body
+    page.reload()
+    expect(field(page, "note")).to_have_value("kept")
+    expect(page.locator("form")).not_to_contain_text("talk.wav")

@@ -8,10 +8,12 @@ import * as controls from "./controls.js";
 import { blankItem, initial, present } from "./initial.js";
 import { typeOf } from "./json.js";
 import { limits } from "./limits.js";
+import { Shape } from "./schema.js";
 import { el, fill, linkButton } from "./shared/dom.js";
 
 const MAX_MEMBERS = 200; // a wider object or a longer list is typed as JSON
 const MAX_FIELDS = 2000; // and so is each one that comes after this many fields
+const OPTIONS_AS_FIELD = 3; // in a drop-down
 let serial = 0;
 
 const newRoom = () => ({ left: MAX_FIELDS });
@@ -198,7 +200,9 @@ function unionField(slot, value, room, index) {
 function field(slot, value, room) {
   const { shape } = slot;
   const size = Math.max(shape.names.length, value?.size ?? 0, Array.isArray(value) && value.length);
-  if (room.left-- <= 0 || size > MAX_MEMBERS || shape.options) return plainField(slot, value);
+  room.left -= 1 + (shape.options ?? shape.branches).length / OPTIONS_AS_FIELD;
+  if (room.left < 0) return plainField({ ...slot, shape: new Shape([]) }, value);
+  if (size > MAX_MEMBERS || shape.options) return plainField(slot, value);
   const is = (type) => shape.type === type && (isAbsent(value) || typeOf(value) === type);
   const branch = shape.branches.findIndex((each) => isAbsent(value) || each.suits(value));
   if (branch >= 0) return unionField(slot, value, room, branch);

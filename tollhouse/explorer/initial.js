@@ -1,6 +1,9 @@
 // The value with which a new form, object or item begins.
 
+import { write } from "./json.js";
+
 const MAX_MEMBERS = 1000; // that are looked at, since a schema may require itself
+const CHARACTERS_AS_MEMBER = 30; // of a default, which references can multiply
 const MAX_DEPTH = 6;
 const MAX_ITEMS = 10;
 
@@ -10,7 +13,11 @@ export const blankItem = (shape) => (shape.type === "string" && !shape.options ?
 /** Undefined for what can be left out. */
 export function initial(shape, required, room = { left: MAX_MEMBERS }, depth = 0) {
   const stated = shape.get("default") ?? undefined;
-  if (stated !== undefined || !required) return stated;
+  if (stated !== undefined) {
+    room.left -= write(stated).length / CHARACTERS_AS_MEMBER;
+    return room.left > 0 ? stated : undefined;
+  }
+  if (!required) return undefined;
   return shape.nullable ? null : present(shape, room, depth);
 }
 
