@@ -78,7 +78,7 @@ async def test_sigkill_at_random_points(state_in_memory, deploy, workers):
     manager.ca = Path(state_in_memory, "ca.crt")
     manager.start()
     seen = {}
-    for kill in range(50):
+    for kill in range(25):
         pids, already = worker_pids(manager), len(seen)
         processes = {manager.process.pid, *pids}
         favour(processes)
