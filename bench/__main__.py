@@ -12,6 +12,7 @@ USUAL = (
     "connect",
     "wasm",
     "attestation",
+    "commands",
     "floods",
     "ledger",
     "prepayment",
