@@ -1,6 +1,6 @@
 """How long each command takes, from the start of its process to its end.
 
-`serve` is timed until it listens. The larger manifest has 500 tools.
+`serve` is timed until it listens, and its CPU includes its workers'.
 """
 
 import json
@@ -39,8 +39,9 @@ def run(*command: object) -> Seconds:
     return time.perf_counter() - began, used() - before
 
 
-def serve(manager: Manager) -> Seconds:
+def serve(manager: Manager, workers: int) -> Seconds:
     manager.stop()
+    manager.config["workers"] = workers
     began = time.perf_counter()
     manager.start()
     return time.perf_counter() - began, cpu_seconds(manager.process.pid)
@@ -61,7 +62,11 @@ def steps(folder: Path, manager: Manager, tools: int) -> dict[str, Callable[[], 
         "`tools`": command("tools", manager.url, *trust),
         "`manifest lint`": command("manifest", "lint", folder / "manifest.json"),
         "`ledger balances`": command(*ledger, "balances"),
-        "`serve`": partial(serve, manager),
+        "`import` of the client": partial(
+            run, sys.executable, "-c", "from tollhouse import Client"
+        ),
+        "`serve`, one worker": partial(serve, manager, 1),
+        "`serve`, two workers": partial(serve, manager, 2),
     }
 
 

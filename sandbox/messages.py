@@ -1,5 +1,6 @@
 """What the manager and its Wasm child processes say to each other, over stdin and stdout."""
 
+import os
 import struct
 import sys
 
@@ -48,6 +49,15 @@ class Guest(Struct, frozen=True):
 def child_command(module: str) -> list[str]:
     """-P keeps the working directory out of the child's imports."""
     return [sys.executable, "-P", "-m", f"tollhouse.sandbox.{module}"]
+
+
+def runner_environment() -> dict[str, str]:
+    """Has glibc ask for huge pages, unless the operator says otherwise.
+
+    wasmtime makes four arrays of a list, each of 32 bytes or more for an element. Faulting those in
+    by small pages takes as long as filling them.
+    """
+    return {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **os.environ}
 
 
 def failure(code: str, message: str) -> bytes:

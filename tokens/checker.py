@@ -1,11 +1,11 @@
 """All of token checking, for a server that is one process."""
 
-from tollhouse.tokens.discovery import url_problem
 from tollhouse.tokens.errors import BadToken
 from tollhouse.tokens.identity import Identity, identify, required_bearer, wrong_audience
 from tollhouse.tokens.key_source import KeySource, Log
 from tollhouse.tokens.rules import Rules
 from tollhouse.tokens.signatures import KeySet
+from tollhouse.tokens.urls import url_problem
 
 
 class Checker:

@@ -1,8 +1,6 @@
 """Asks an issuer where its keys and endpoints are."""
 
-import ipaddress
 from typing import TypeVar
-from urllib.parse import urlsplit
 
 import aiohttp
 import msgspec
@@ -49,24 +47,3 @@ async def read_limited(response: aiohttp.ClientResponse) -> bytes:
         if len(body) > MIB:
             raise Unusable(f"{response.url} sent more than 1 MiB")
     return body
-
-
-def url_problem(url: str, *, development: bool = False) -> str | None:
-    """Why an issuer may not be reached at `url`: whoever alters its answers can forge payers."""
-    try:
-        parts = urlsplit(url)
-        host = parts.hostname
-    except ValueError:
-        host = None
-    if not host or parts.scheme not in ("http", "https"):
-        return f'must be a URL such as "https://id.example", not "{url}"'
-    if parts.scheme == "http" and not development and not _is_loopback(host):
-        return "must use https, unless it is on loopback"
-    return None
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -8,9 +8,10 @@ from typing import Protocol
 import aiohttp
 import msgspec
 
-from tollhouse.tokens.discovery import discover, fetch, url_problem
+from tollhouse.tokens.discovery import discover, fetch
 from tollhouse.tokens.errors import Unusable
 from tollhouse.tokens.signatures import Jwks, read_key, signs
+from tollhouse.tokens.urls import url_problem
 
 _LEAST_GAP_SECONDS = 10  # so that tokens with random key ids cannot flood the issuer
 _GAP_WITHOUT_KEYS_SECONDS = 1  # the issuer may simply have started after us

@@ -1,3 +1,3 @@
-from tollhouse.cli import main
+from tollhouse.cli import run
 
-main(prog_name="tollhouse")
+run()

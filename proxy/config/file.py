@@ -24,7 +24,7 @@ from tollhouse.proxy.config.settings import (
     Text,
     Tls,
 )
-from tollhouse.tokens.discovery import url_problem
+from tollhouse.tokens.urls import url_problem
 
 _USUAL_WORKERS = 4
 _OF_EACH_WORKER = ("connections", "buffered_bytes", "wasm_concurrency", "cached_tokens")

@@ -8,13 +8,8 @@ import msgspec
 from tollhouse.client.afterwards import Asker, Doubt, Moment, now
 from tollhouse.client.consent import Consent, Hold, Offer
 from tollhouse.client.credentials import Token, authorization_line, credentials_in, payer_of
-from tollhouse.client.errors import (
-    BadRequest,
-    ConnectionFailed,
-    ConsentRefused,
-    OutcomeUnknown,
-    describe,
-)
+from tollhouse.client.errors import BadRequest, ConnectionFailed, ConsentRefused, OutcomeUnknown
+from tollhouse.client.faults import describe
 from tollhouse.client.key_series import IdleSeries, SeriesKey, is_spare
 from tollhouse.client.messages import WALLET_PROOF, Message, Origin, header_line
 from tollhouse.client.options import RequestOptions, check_names, checked_timeout

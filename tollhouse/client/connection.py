@@ -12,7 +12,7 @@ from multidict import CIMultiDictProxy
 from OpenSSL import SSL
 
 from tollhouse.client.answer_parser import AnswerParser
-from tollhouse.client.errors import CLOSED_EARLY, describe
+from tollhouse.client.faults import CLOSED_EARLY, describe
 from tollhouse.client.messages import PIECE_BYTES, Origin
 from tollhouse.client.transport import AnswerHead, Request
 from tollhouse.wire.sizes import KIB

@@ -1,13 +1,7 @@
 """What can go wrong with a call. Each error says whether the call may have been charged."""
 
-import os
-
-from OpenSSL import SSL
-
 from tollhouse.attestation.errors import TollhouseError
 from tollhouse.manifest.price import Price
-
-CLOSED_EARLY = "the connection was closed early"
 
 
 class BadRequest(TollhouseError, ValueError):
@@ -16,6 +10,10 @@ class BadRequest(TollhouseError, ValueError):
 
 class ConnectionFailed(TollhouseError):
     """No attested connection could carry the request. The app did not get it."""
+
+
+class SessionKeyChanged(ConnectionFailed):
+    """The app offers another key than the pinned one. Attest it again for the value to pin."""
 
 
 class ConsentRefused(TollhouseError):
@@ -40,16 +38,3 @@ class OutcomeUnknown(TollhouseError):
     def __init__(self, reason: str, idempotency_key: str | None) -> None:
         super().__init__(reason)
         self.idempotency_key = idempotency_key
-
-
-def describe(error: BaseException) -> str:
-    """A failure of the network or of TLS, in a few words."""
-    if isinstance(error, TimeoutError):
-        return "timed out"
-    if isinstance(error, SSL.SysCallError | SSL.ZeroReturnError):
-        return CLOSED_EARLY
-    if isinstance(error, SSL.Error) and error.args and error.args[0]:
-        return str(error.args[0][0][-1])
-    if isinstance(error, OSError) and error.errno and error.errno > 0:
-        return os.strerror(error.errno)
-    return getattr(error, "strerror", None) or str(error)

@@ -22,7 +22,8 @@ from tollhouse.attestation.sealed.channel import (
     SealError,
     SessionKeys,
 )
-from tollhouse.client.errors import CLOSED_EARLY, ConnectionFailed, describe
+from tollhouse.client.errors import ConnectionFailed, SessionKeyChanged
+from tollhouse.client.faults import CLOSED_EARLY, describe
 from tollhouse.client.messages import Origin
 from tollhouse.client.transport import read_all
 
@@ -31,10 +32,6 @@ _BOOTSTRAP_BYTES = 16 * 1024
 _REQUESTS_A_SESSION = 2**32
 # Well inside the manager's default of 900: a call that meets an expired session is left in doubt.
 _IDLE_SECONDS = 600
-
-
-class SessionKeyChanged(ConnectionFailed):
-    """The app offers another key than the pinned one. Attest it again for the value to pin."""
 
 
 class Unproven(ConnectionError):

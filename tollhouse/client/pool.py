@@ -8,7 +8,8 @@ from OpenSSL import SSL
 from tollhouse.client.attestation import Attestation
 from tollhouse.client.attesting import ATTEST_SECONDS, Attester, LeafReplaced
 from tollhouse.client.connection import HttpConnection
-from tollhouse.client.errors import ConnectionFailed, describe
+from tollhouse.client.errors import ConnectionFailed
+from tollhouse.client.faults import describe
 from tollhouse.client.messages import Message, Origin
 from tollhouse.client.transport import AnswerHead, Request, ReuseFailed
 

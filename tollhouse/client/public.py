@@ -16,8 +16,8 @@ from tollhouse.client.errors import (
     ConnectionFailed,
     ConsentRefused,
     OutcomeUnknown,
+    SessionKeyChanged,
 )
-from tollhouse.client.gateway import SessionKeyChanged
 from tollhouse.client.responses import Charge, PaymentRefused, Response, StatusError
 from tollhouse.client.sdks.httpx_transport import AsyncHttpxTransport, HttpxTransport
 from tollhouse.client.sealed import AsyncSealedClient

@@ -8,10 +8,8 @@ from tollhouse.attestation.sealed.channel import key_at
 from tollhouse.client.attestation import Attestation
 from tollhouse.client.base import BaseClient
 from tollhouse.client.errors import BadRequest
-from tollhouse.client.gateway import Gateway
 from tollhouse.client.messages import bare_origin
 from tollhouse.client.options import SealedSettings, check_names, client_timeout, max_connections
-from tollhouse.client.sealed_transport import SealedTransport
 from tollhouse.client.trust import File
 
 
@@ -19,6 +17,10 @@ class AsyncSealedClient(BaseClient):
     """AsyncClient's calls, in a sealed session. `session_key` is from `tollhouse attest`."""
 
     def __init__(self, url: str, session_key: str, **settings: Unpack[SealedSettings]) -> None:
+        # These bring aiohttp, which would add half to every other client's imports.
+        from tollhouse.client.gateway import Gateway
+        from tollhouse.client.sealed_transport import SealedTransport
+
         check_names(settings, SealedSettings.__optional_keys__)
         origin = bare_origin(url)
         self._pin = _read_pin(session_key)

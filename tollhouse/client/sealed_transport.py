@@ -9,7 +9,8 @@ from tollhouse.attestation.encoding import b64u
 from tollhouse.attestation.sealed import channel as sealed
 from tollhouse.attestation.sealed.channel import RequestHead
 from tollhouse.client.attesting import DOCUMENT_BYTES, read_price_list
-from tollhouse.client.errors import BadRequest, ConnectionFailed, describe
+from tollhouse.client.errors import BadRequest, ConnectionFailed
+from tollhouse.client.faults import describe
 from tollhouse.client.gateway import Gateway, SealedAnswer, Unproven
 from tollhouse.client.messages import WALLET_PROOF, Message, Origin
 from tollhouse.client.responses import Outcome, Response

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from tollhouse.attestation.errors import TollhouseError
 from tollhouse.client.afterwards import ASKING_SECONDS, Asker, Credentials, Doubt
 from tollhouse.client.consent import Hold
-from tollhouse.client.errors import OutcomeUnknown, describe
+from tollhouse.client.errors import OutcomeUnknown
+from tollhouse.client.faults import describe
 from tollhouse.client.receipt_checker import ReceiptChecker
 from tollhouse.client.responses import NOT_CHARGED, Charge, Head, Outcome, Response
 from tollhouse.client.transport import Lease

@@ -7,8 +7,8 @@ from typing import Any
 import click
 import msgspec
 
-from tollhouse.tokens.discovery import url_problem
 from tollhouse.tokens.rules import PLATFORM_AUDIENCE, Rules
+from tollhouse.tokens.urls import url_problem
 
 
 def token_rules(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -21,7 +21,14 @@ import msgspec
 from tollhouse.proxy.core.errors import AppFault
 from tollhouse.proxy.core.logs import log
 from tollhouse.proxy.core.shares import usage
-from tollhouse.sandbox.messages import ANSWER, CALL, NOT_BEGUN, Guest, child_command
+from tollhouse.sandbox.messages import (
+    ANSWER,
+    CALL,
+    NOT_BEGUN,
+    Guest,
+    child_command,
+    runner_environment,
+)
 
 Outcome = tuple[int, bytes]  # an HTTP status and body
 
@@ -82,7 +89,9 @@ class Process(asyncio.SubprocessProtocol):
     async def _start(self) -> None:
         try:
             # Its stderr could quote a caller's data, and so it goes to no log.
-            await self._loop.subprocess_exec(lambda: self, *child_command("runner"), stderr=DEVNULL)
+            await self._loop.subprocess_exec(
+                lambda: self, *child_command("runner"), stderr=DEVNULL, env=runner_environment()
+            )
         except OSError as error:
             self._end(AppFault(f"cannot start a process: {error.strerror}", reached=False))
 

@@ -15,8 +15,9 @@ from oauthlib.oauth2 import BackendApplicationClient, DeviceClient, OAuth2Error
 from oauthlib.oauth2.rfc6749.errors import raise_from_error
 
 from tollhouse.client.sign_in.grants import Grant, Registration, SignInFailed
-from tollhouse.tokens.discovery import Discovery, discover, read_limited, url_problem
+from tollhouse.tokens.discovery import Discovery, discover, read_limited
 from tollhouse.tokens.errors import Unusable
+from tollhouse.tokens.urls import url_problem
 
 _REQUEST_SECONDS = 10
 _RENEW_AHEAD_SECONDS = 60
