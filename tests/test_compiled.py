@@ -17,6 +17,8 @@ from tollhouse.runtime import is_compiled
 ROOT = Path(__file__).parents[1]
 PATTERNS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["tollhouse"]["compiled"]
 SOURCES = sorted(path.relative_to(ROOT) for each in PATTERNS for path in ROOT.glob(each))
+TEXTS = {path: (ROOT / path).read_text() for path in SOURCES}
+PROTOCOLS = set(re.findall(r"class (\w+)\(.*Protocol", "".join(TEXTS.values())))
 # Leaving these never waits.
 PROMPT_EXITS = re.compile(r"asyncio\.timeout\(|[\w.]+\.turn\(")
 
@@ -47,6 +49,17 @@ def one_name_for_two_kinds_of_exception(tree):
                         yield node
 
 
+def none_as_a_class_default_for_several_types(tree):
+    """mypyc drops it, and takes a Protocol for two types. Set it in `__init__`."""
+    for owner in ast.walk(tree):
+        if isinstance(owner, ast.ClassDef) and not ast.unparse(owner).startswith("@dataclass"):
+            for node in owner.body:
+                if isinstance(node, ast.AnnAssign) and ast.unparse(node).endswith(" = None"):
+                    kinds = set(ast.unparse(node.annotation).split(" | ")) - {"None"}
+                    if len(kinds) > 1 or kinds & PROTOCOLS:
+                        yield node
+
+
 @pytest.mark.parametrize(
     ("find", "example"),
     [
@@ -54,11 +67,12 @@ def one_name_for_two_kinds_of_exception(tree):
         (waits_with_an_exception_in_hand, "try: a()\n finally: await b()"),
         (waits_with_an_exception_in_hand, "async with a(): b()"),
         (one_name_for_two_kinds_of_exception, "try: a()\n except E as e: 1\n except F as e: 2"),
+        (none_as_a_class_default_for_several_types, "class A: b: Reply | None = None"),
     ],
 )
 def test_compiled_code_avoids_what_mypyc_gets_wrong(find, example):
     assert list(find(ast.parse(f"async def f():\n {example}")))
-    trees = {path: ast.parse((ROOT / path).read_text()) for path in SOURCES}
+    trees = {path: ast.parse(text) for path, text in TEXTS.items()}
     found = [f"{path}:{node.lineno}" for path, tree in trees.items() for node in find(tree)]
     assert not found, find.__doc__
 

@@ -60,7 +60,6 @@ class Context:
     api_key: str | None = None  # the id of the key that names the payer
     asserted: str | None = None  # the user whom the app is told of, who need not be the payer
     price: Price | None = None  # once the payer has approved it
-    meter: Meter | None = None  # during the dispatch, if that price depends on the answer
     holds: Holds = ()
     outlives_caller: bool = False  # if so, the call is not cancelled when the caller leaves
     # If set, it is told the payer before a paid call is dispatched, and may raise Refusal.
@@ -73,6 +72,7 @@ class Context:
         self.record = record  # what the log and the metrics will say of it
         # Whose bytes these are: a connection or a sealed session. None if a gateway mixes them.
         self.sender = sender
+        self.meter: Meter | None = None  # during the dispatch, if the price depends on the answer
 
 
 class BodyStream(Protocol):
