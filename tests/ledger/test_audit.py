@@ -61,6 +61,13 @@ DAMAGE = [
     (["DELETE FROM debts"], "'guest': debt is 500"),
     ([f"DELETE FROM accounts WHERE id = {GUEST}"], "number 3 is used but does not exist"),
     (["UPDATE entries SET pocket = 9 WHERE pocket = 3"], "pocket 9"),
+    (["UPDATE daily_balances SET change = change + 1"], "daily_balances differs"),
+    (["UPDATE daily_balances SET first_transaction = 9"], "daily_balances differs"),
+    ([f"DELETE FROM daily_spending WHERE payer_id = {GUEST}"], "daily_spending differs"),
+    (["UPDATE daily_earnings SET day = day + 1"], "daily_earnings differs"),
+    (["UPDATE daily_earnings SET refunds = 0"], "daily_earnings differs"),
+    (["UPDATE daily_earnings SET usage = 'events=1'"], "is not that of its fees"),
+    (["UPDATE api_keys SET spent = 5"], "spent is 5, but its fees give 0"),
 ]
 
 
@@ -69,6 +76,7 @@ def history(location):
     with Ledger(location) as ledger:
         ledger.register("browser", owner="owner", manager=MANAGER, issuer=ISSUER)
         ledger.topup("payer", 10_000)
+        ledger.create_api_key("payer", cap=100)
         settle(ledger, event(1, "owner"), event(3000), refunded := event(70), event(500, "guest"))
         ledger.refund(refunded["call_id"])
         ledger.bill("owner", 10)

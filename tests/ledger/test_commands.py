@@ -7,8 +7,9 @@ import sys
 import pytest
 from click.testing import CliRunner
 
-from tests.ledger.feeds import ISSUER, MANAGER, OTHER_ISSUER, event, raw_connection, settle
+from tests.ledger.feeds import ISSUER, MANAGER, NOW, OTHER_ISSUER, event, raw_connection, settle
 from tollhouse.cli import main
+from tollhouse.ledger import Ledger
 
 
 @pytest.fixture
@@ -74,20 +75,26 @@ def test_a_statement_itemises_fees_and_ends_on_the_balance(ledger, run):
         ("reversal", 5, 930),
     ]
     assert document(result)[0]["note"] == "by card"
-    assert table(result, "time", "app", "tool", "call_id")[1] == (
+    assert table(result, "time", "called", "app", "tool", "call_id")[1] == (
+        "2027-01-02T12:00:00Z",
         "2027-01-01T10:00:00Z",
         "browser",
         "browse",
         first["call_id"],
     )
-    day = run("statement", "payer", "--since", "2027-01-01", "--until", "2027-01-01", "--json")
-    assert table(day, "balance")[-3:] == [(900,), (830,), (830,)]
+    ends = table(run("statement", "payer", "--json", "--balances"), "kind", "balance")
+    assert (ends[0], ends[-1]) == (("opening", 0), ("closing", 930))
+    later = run("statement", "payer", "--since", "2999-01-01").stdout.splitlines()[1:]
+    assert [line.split() for line in later] == [["opening", "0", "930"], ["closing", "0", "930"]]
 
 
-def test_earnings_add_up_however_they_are_grouped(ledger, run):
-    refunded = event(100, time="2026-12-31T23:59:59Z")
-    late = event(1, function="fetch", time="2026-12-31T23:00:00-02:00")
-    settle(ledger, refunded, event(1), event(1, image_digest="new"), late, event(9, "owner"))
+def test_earnings_add_up_however_they_are_grouped(ledger, run, location):
+    refunded = event(100)
+    with Ledger(location, clock=lambda: NOW.timestamp() - 2 * 86_400) as december:
+        settle(december, refunded)
+    with Ledger(location, clock=lambda: NOW.timestamp() - 86_400) as new_year:
+        tools = event(1), event(1, image_digest="new"), event(1, function="fetch")
+        settle(new_year, *tools, event(9, "owner"))
     ledger.refund(refunded["call_id"])
     columns = "tool", "day", "calls", "fees", "refunds", "earnings", "platform"
     assert table(run("earnings", "--json"), *columns) == [
@@ -95,6 +102,11 @@ def test_earnings_add_up_however_they_are_grouped(ledger, run):
         ("browse", "2027-01-01", 2, 2, 0, 1, 1),
         ("browse", "2027-01-02", 0, 0, 100, -85, -15),
         ("fetch", "2027-01-01", 1, 1, 0, 1, 0),
+    ]
+    assert run("earnings", "--by", "month", "--csv").stdout.splitlines() == [
+        "owner,month,calls,fees,refunds,earnings,platform",
+        "owner,2026-12,1,100,0,85,15",
+        "owner,2027-01,3,3,100,-83,-14",
     ]
     assert run("earnings", "--by", "app", "--csv").stdout.splitlines() == [
         "owner,manager,app,calls,fees,refunds,earnings,platform",

@@ -7,16 +7,10 @@ import click
 import msgspec
 
 from tollhouse.attestation.report import Report, VerificationError
+from tollhouse.wire.printable import printable as printable
 
 _COLOURS = {"passed": "green", "failed": "red"}
 _SHOWN_BELOW = ("checks", "verified", "tcb_versions", "release", "proved", "trusted")
-
-
-def printable(text: str, keep: str = "") -> str:
-    """Control characters, and others that do not show, become escapes."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
 
 
 def echo_json(document: object) -> None:

@@ -3,7 +3,7 @@ transfers that the entries stand for. It shares no arithmetic with the code that
 the rounding rule.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -13,7 +13,8 @@ import sqlalchemy as sa
 
 from tollhouse.ledger import overdrafts
 from tollhouse.ledger.database import Session
-from tollhouse.ledger.money import owner_share
+from tollhouse.ledger.money import MAX_INTEGER, owner_share
+from tollhouse.ledger.periods import DAY
 from tollhouse.ledger.schema import (
     ACCOUNT_POCKETS,
     HOUSE,
@@ -21,6 +22,10 @@ from tollhouse.ledger.schema import (
     Kind,
     Pocket,
     accounts,
+    api_keys,
+    daily_balances,
+    daily_earnings,
+    daily_spending,
     debts,
     entries,
     fees,
@@ -29,6 +34,7 @@ from tollhouse.ledger.schema import (
     tools,
     transactions,
 )
+from tollhouse.wire.price import usage_in
 
 MAX_LISTED = 100
 
@@ -95,6 +101,9 @@ class _Auditor:
             self._transfers(),
             self._accounts(),
             self._house_totals(),
+            self._days(),
+            self._usage(),
+            self._api_keys(),
         )
 
     def _sums(self, value: sa.Column[int], *keys: sa.Column[int]) -> Counter[tuple[int, ...]]:
@@ -246,6 +255,72 @@ class _Auditor:
         yield from _compare("the number of overdrawn accounts", stored, "their debts", overdrawn)
         for number, unknown in self._entered:
             yield f"there are entries for pocket {unknown} of account number {number}, unknown"
+
+    def _days(self) -> Iterator[str]:
+        day = (transactions.c.time // sa.literal_column(str(DAY), sa.Integer)).label("day")
+        number, zero = transactions.c.id, sa.literal_column("0", sa.Integer)
+        moved = sa.func.sum(entries.c.credits), sa.func.min(number), sa.func.max(number)
+        balances = (
+            sa.select(entries.c.account_id, day, *moved)
+            .join(transactions, number == entries.c.transaction_id)
+            .where(entries.c.account_id != HOUSE)
+            .group_by(entries.c.account_id, "day")
+        )
+        yield from self._same_rows(daily_balances, balances, "the entries")
+
+        key = fees.c.payer_id, day, fees.c.tool_id
+        paid = self._paid_fees(*key, (zero + 1).label("calls"), fees.c.credits, zero.label("back"))
+        refunded = sa.select(*key, zero, zero, fees.c.credits).join_from(
+            transactions, fees, fees.c.call_id == transactions.c.call_id
+        )
+        items = list(sa.union_all(paid, refunded).subquery().c)
+        spending = sa.select(*items[:3], *map(sa.func.sum, items[3:])).group_by(*items[:3])
+        yield from self._same_rows(daily_spending, spending, "the fees and refunds")
+
+        spent = daily_spending.c
+        sums = map(sa.func.sum, spent["calls", "fees", "refunds"])
+        earned = sa.select(spent.tool_id, spent.day, *sums).group_by(spent.tool_id, spent.day)
+        yield from self._same_rows(daily_earnings, earned, "the payers' totals")
+
+    def _paid_fees(self, *columns: Any) -> sa.Select[*tuple[Any, ...]]:
+        return (
+            self._owned_fees(*columns)
+            .join(transactions, transactions.c.id == fees.c.transaction_id)
+            .where(fees.c.payer_id != registrations.c.owner_id)
+        )
+
+    def _same_rows(
+        self, table: sa.Table, recomputed: sa.Select[*tuple[Any, ...]], source: str
+    ) -> Iterator[str]:
+        stored = sa.select(*list(table.c)[: len(recomputed.selected_columns)])
+        both = list(sa.union_all(stored, recomputed).subquery().c)
+        alone = sa.select(*both).group_by(*both).having(sa.func.count() != 2).subquery()
+        names = table.primary_key.columns.keys()
+        for key in self._session.stream(sa.select(*list(alone.c)[: len(names)]).distinct()):
+            where = ", ".join(f"{name} {value}" for name, value in zip(names, key, strict=True))
+            yield f"{table.name} differs from {source} at {where}"
+
+    def _usage(self) -> Iterator[str]:
+        counted: defaultdict[tuple[int, int], Counter[str]] = defaultdict(Counter)
+        metered = self._paid_fees(fees.c.tool_id, transactions.c.time, fees.c.usage)
+        for tool, time, usage in self._session.stream(metered.where(fees.c.usage.is_not(None))):
+            counted[tool, time // DAY].update(usage_in(usage))
+        for row in self._session.stream(daily_earnings.select()):
+            if usage_in(row.usage or "") != dict(counted.get((row.tool_id, row.day), {})):
+                yield f"the usage of tool {row.tool_id} on day {row.day} is not that of its fees"
+
+    def _api_keys(self) -> Iterator[str]:
+        # In two halves, since the sum of an owner's own calls can pass 64 bits.
+        half, key = 2**26, (fees.c.api_key, fees.c.payer_id)
+        sums = sa.func.sum(fees.c.credits // half), sa.func.sum(fees.c.credits % half)
+        named = sa.select(*key, *sums).where(fees.c.api_key.is_not(None)).group_by(*key)
+        spent = {
+            (key_id, payer): min(int(high) * half + int(low), MAX_INTEGER)
+            for key_id, payer, high, low in self._session.stream(named)
+        }
+        for row in self._session.stream(api_keys.select()):
+            due = spent.get((row.id, row.account_id), 0)
+            yield from _compare(f"API key {row.id}: spent", row.spent, "its fees", due)
 
     def _take_entered(self, account_id: int, pocket: Pocket) -> int:
         return self._entered.pop((account_id, pocket), 0)

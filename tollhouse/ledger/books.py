@@ -9,9 +9,10 @@ import sqlalchemy as sa
 from tollhouse.ledger import overdrafts, revisions, schema
 from tollhouse.ledger.balances import Account, Balances, House
 from tollhouse.ledger.database import Session
-from tollhouse.ledger.errors import LedgerError
+from tollhouse.ledger.errors import LedgerError, NotFound
 from tollhouse.ledger.money import MAX_VOLUME
 from tollhouse.ledger.names import check_account
+from tollhouse.ledger.periods import DAY
 from tollhouse.ledger.schema import HOUSE, Kind, Pocket, accounts, debts, house
 
 _account_row = attrgetter(*accounts.c.keys())
@@ -23,7 +24,7 @@ def find_account(session: Session, name: str) -> sa.Row[Any]:
     check_account(name)
     row = session.execute(accounts.select().where(accounts.c.name == name)).first()
     if row is None:
-        raise LedgerError(f"there is no account {name!r}")
+        raise NotFound(f"there is no account {name!r}")
     return row
 
 
@@ -61,6 +62,9 @@ class Books:
         check_account(name)
         return self.open_accounts([name])[name]
 
+    def is_new(self, account: Account) -> bool:
+        return account.id not in self._stored
+
     def _load(self, column: sa.Column[Any], values: Iterable[Any]) -> list[Account]:
         rows = self._session.among(accounts.select(), column, values)
         debtors = []
@@ -94,10 +98,20 @@ class Books:
         record = {"id": self.transaction_id, "time": session.now, "kind": kind, "credits": credits}
         session.execute(schema.transactions.insert(), record | details)
         session.append(schema.entries, entries)
+        self._total_day(entries)
         totals = {pocket.column: getattr(now, pocket.column) for pocket in schema.HOUSE_POCKETS}
         totals |= {"volume": self._house.volume + credits, "last_transaction": self.transaction_id}
         session.execute(house.update(), totals)
         self.save()
+
+    def _total_day(self, entries: list[tuple[int, int, int, int]]) -> None:
+        changes: dict[int, int] = {}
+        for account_id, _, _, credits in entries:
+            changes[account_id] = changes.get(account_id, 0) + credits
+        changes.pop(HOUSE, None)
+        day, number = self._session.now // DAY, self.transaction_id
+        rows = [(account_id, day, change, number, number) for account_id, change in changes.items()]
+        self._session.upsert(schema.daily_balances, rows)
 
     def _entries(self, parties: Collection[int]) -> list[tuple[int, int, int, int]]:
         transaction = self.transaction_id

@@ -12,6 +12,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from tollhouse.extras import how_to_install
 from tollhouse.ledger.errors import LedgerError
+from tollhouse.ledger.schema import MERGE
 
 # A writer holds the lock for one page, about a second at most. Past this, something is stuck.
 LOCK_SECONDS = 60
@@ -37,7 +38,7 @@ class Dialect(Protocol):
         """Inserts tuples that are in the order of the table's columns."""
 
     def upsert(self, connection: sa.Connection, table: sa.Table, rows: Rows) -> None:
-        """Like `append`, replacing any row with the same primary key."""
+        """Like `append`, replacing any row with the same primary key, or merging with it."""
 
     def among(self, column: sa.Column[Any], values: list[Any]) -> Iterator[sa.ColumnElement[bool]]:
         """Conditions that together select the rows whose `column` is one of `values`."""
@@ -59,9 +60,13 @@ def open_dialect(location: str | os.PathLike[str], *, create: bool) -> Dialect:
 
 
 def _replacing(insert: sqlite.Insert | postgresql.Insert, table: sa.Table) -> sa.Insert:
-    values = {column.name: insert.excluded[column.name] for column in table.c}
-    for column in table.primary_key:
-        del values[column.name]
+    values = {
+        column.name: column.info.get(MERGE, lambda _, new: new)(
+            column, insert.excluded[column.name]
+        )
+        for column in table.c
+        if not column.primary_key
+    }
     return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=values)
 
 

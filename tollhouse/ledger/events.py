@@ -14,6 +14,7 @@ from tollhouse.ledger.errors import FeedError
 from tollhouse.ledger.money import MAX_INTEGER
 from tollhouse.ledger.names import CALL_ID, text_fault
 from tollhouse.manifest.money import MAX_CREDITS
+from tollhouse.wire.balances import KeyId
 from tollhouse.wire.price import UNIT
 
 _EARLIEST, _LATEST = datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
@@ -37,6 +38,7 @@ class Fee(msgspec.Struct, omit_defaults=True, gc=False):
     image_digest: str = ""
     issuer: str = ""
     usage: Annotated[dict[_Unit, _Count], msgspec.Meta(max_length=32)] | None = None
+    api_key: KeyId | None = None
 
     @property
     def seconds(self) -> int | None:

@@ -4,27 +4,37 @@ import os
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import date
+from functools import partial
+from itertools import chain
+from operator import attrgetter
 from typing import Self
 
 from tollhouse.ledger import (
+    api_keys,
     audit,
     blocking,
     continuity,
+    earnings,
     overdrafts,
     parking,
     registry,
     reports,
     settlement,
     spendable,
+    statements,
 )
-from tollhouse.ledger.books import Books, find_account
+from tollhouse.ledger.api_keys import ApiKey
+from tollhouse.ledger.books import Books
+from tollhouse.ledger.csv_text import csv_chunks
 from tollhouse.ledger.database import Database
 from tollhouse.ledger.events import Page
 from tollhouse.ledger.money import check_credits
 from tollhouse.ledger.names import manager_origin
+from tollhouse.ledger.periods import Period
 from tollhouse.ledger.schema import Kind
+from tollhouse.ledger.statements import MAX_PAGE_LINES, Line, StatementPage
 from tollhouse.ledger.transfers import Transfer, Transfers
 from tollhouse.wire.balances import Copy, Update
 
@@ -159,6 +169,35 @@ class Ledger:
                 same_accounts=same_accounts,
             )
 
+    # API keys
+
+    def create_api_key(
+        self,
+        account: str,
+        *,
+        cap: int,
+        apps: Sequence[str] | None = None,
+        days: int = api_keys.DEFAULT_DAYS,
+        name: str | None = None,
+    ) -> tuple[ApiKey, str]:
+        """The key and its secret, of which the ledger keeps only a hash."""
+        with self._database.write() as session:
+            return api_keys.create(session, account, cap=cap, apps=apps, days=days, name=name)
+
+    def revoke_api_key(self, key_id: str, *, account: str | None) -> ApiKey:
+        """Only a key of this account's, or with None, anybody's."""
+        with self._database.write() as session:
+            return api_keys.revoke(session, key_id, account)
+
+    def api_keys(self, account: str) -> list[ApiKey]:
+        """The live ones and the latest others, newest first."""
+        with self._database.read() as session:
+            return api_keys.listing(session, account)
+
+    def live_api_keys(self) -> Iterator[ApiKey]:
+        with self._database.read() as session:
+            yield from api_keys.all_live(session)
+
     # Settling
 
     def settle(self, manager: str, page: Page) -> Settled:
@@ -214,28 +253,84 @@ class Ledger:
         with self._database.read() as session:
             return reports.balances(session)
 
-    def statement(
-        self, account: str, *, since: date | None = None, until: date | None = None
-    ) -> Iterator[reports.Line]:
+    def account_of(self, issuer: str, subject: str) -> str:
+        """The name of the account that a token stands for."""
         with self._database.read() as session:
-            for line in reports.statement(session, find_account(session, account).id):
-                if reports.within(line.time.date(), since, until):
-                    yield line
+            return registry.account_of(session, issuer, subject)
+
+    def summary(self, account: str) -> reports.Summary:
+        """Unlike `balance`, it answers for a payer who has no account yet."""
+        with self._database.read() as session:
+            return reports.summary(session, account)
+
+    def statement_page(
+        self,
+        account: str,
+        *,
+        since: date | None = None,
+        until: date | None = None,
+        limit: int = 100,
+        cursor: str | None = None,
+        newest_first: bool = False,
+    ) -> StatementPage:
+        """Each page shows the books as they were at the first."""
+        period = Period.of(since, until)
+        with self._database.read() as session:
+            return statements.page(
+                session, account, period, limit=limit, cursor=cursor, newest_first=newest_first
+            )
+
+    def statement(
+        self,
+        account: str,
+        *,
+        since: date | None = None,
+        until: date | None = None,
+        balances: bool = False,
+    ) -> Iterator[Line]:
+        """With `balances`, it begins with an `opening` line and ends with a `closing` one."""
+        read = partial(self.statement_page, account, since=since, until=until, limit=MAX_PAGE_LINES)
+        first = read()
+
+        def lines(page: StatementPage) -> Iterator[Line]:
+            yield from page.lines
+            while page.next:
+                page = read(cursor=page.next)
+                yield from page.lines
+
+        if not balances:
+            return lines(first)
+        opening = Line(None, None, "opening", 0, first.opening)
+        return chain([opening], lines(first), [Line(None, None, "closing", 0, first.closing)])
+
+    def statement_csv(
+        self, account: str, *, since: date | None = None, until: date | None = None
+    ) -> Iterator[str]:
+        """In pieces, between which it holds no connection."""
+        columns = [field.name for field in fields(Line)]
+        lines = self.statement(account, since=since, until=until, balances=True)
+        return csv_chunks(columns, map(attrgetter(*columns), lines))
+
+    def spending(
+        self, account: str, *, since: date | None = None, until: date | None = None
+    ) -> list[earnings.Spending]:
+        with self._database.read() as session:
+            return earnings.spending(session, account, Period.of(since, until))
 
     def earnings(
         self,
-        by: Sequence[str] = reports.GROUPINGS,
+        by: Sequence[str] = earnings.USUAL_GROUPINGS,
         *,
         owner: str | None = None,
         since: date | None = None,
         until: date | None = None,
-    ) -> list[reports.Earnings]:
+    ) -> list[earnings.Earnings]:
         with self._database.read() as session:
-            return reports.earnings(session, by, owner, since, until)
+            return earnings.earnings(session, by, owner, Period.of(since, until))
 
-    def invoices(self) -> Iterator[reports.Invoice]:
+    def invoices(self, account: str | None = None) -> Iterator[reports.Invoice]:
         with self._database.read() as session:
-            yield from reports.invoices(session)
+            yield from reports.invoices(session, account)
 
     def apps(self, manager: str | None = None) -> list[registry.Registration]:
         with self._database.read() as session:

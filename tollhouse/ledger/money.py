@@ -16,6 +16,6 @@ def owner_share(net_fees: int) -> int:
     return net_fees * OWNER_PERCENT // 100
 
 
-def check_credits(credits: int, *, least: int = 1) -> None:
+def check_credits(credits: int, *, least: int = 1, what: str = "credits") -> None:
     if type(credits) is not int or not least <= credits <= MAX_CREDITS:
-        raise LedgerError(f"credits must be a whole number from {least} to {MAX_CREDITS:,}")
+        raise LedgerError(f"{what} must be a whole number from {least} to {MAX_CREDITS:,}")

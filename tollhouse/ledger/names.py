@@ -5,12 +5,14 @@ import re
 from tollhouse.attestation.errors import TollhouseError
 from tollhouse.client.messages import split_url
 from tollhouse.ledger.errors import LedgerError
+from tollhouse.wire.api_keys import ID_PATTERN
 
 # OIDC caps a subject at 255 bytes. An issuer and a subject must fit a PostgreSQL index entry.
 MAX_TEXT_BYTES = 1024
 MAX_ACCOUNT_BYTES = 2 * MAX_TEXT_BYTES + 1
 
 CALL_ID = re.compile(r"[0-9a-f]{32}")
+API_KEY_ID = re.compile(ID_PATTERN)
 _UNSTORABLE = re.compile(r"[\0\ud800-\udfff]")
 _QUALIFIED = re.compile(r"https?://[^#]*#")
 

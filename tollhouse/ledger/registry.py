@@ -86,6 +86,17 @@ def register(
     return Registration(number, manager, app, issuer, qualified, account.id, owner)
 
 
+def account_of(session: Session, issuer: str, subject: str) -> str:
+    """The account that would pay a fee of this subject's."""
+    naming = _naming_in_use(session) | {each.issuer: each.qualified for each in in_force(session)}
+    return names.account_name(issuer, subject, qualified=naming.get(issuer, bool(naming)))
+
+
+def has_owned_an_app(session: Session, account_id: int) -> bool:
+    query = sa.select(registrations.c.id).filter_by(owner_id=account_id).limit(1)
+    return session.execute(query).first() is not None
+
+
 def _naming_in_use(session: Session) -> dict[str, bool]:
     """Issuers under which fees have settled. One that was mistyped and replaced leaves no mark."""
     row = registrations.c

@@ -6,6 +6,7 @@ There are no foreign keys, which PostgreSQL checks row by row: the audit checks 
 Writers take turns, so they number new rows themselves, with no holes that could hide a deletion.
 """
 
+import operator
 from enum import IntEnum, StrEnum
 
 from sqlalchemy import (
@@ -22,10 +23,12 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-REVISION = "0003"
+REVISION = "0004"
 VERSION_TABLE = "ledger_version"
 # The platform's id in `entries` and `debts`. It has no row in `accounts`, so no name can reach it.
 HOUSE = 0
+# In a column's `info`: what an upsert makes of the old value and the new, if not just the new.
+MERGE = "merge"
 
 
 class Pocket(IntEnum):
@@ -69,6 +72,14 @@ def _integers(*names: str) -> list[Column[int]]:
     return [Column(name, BigInteger, nullable=False) for name in names]
 
 
+def _keys(*names: str) -> list[Column[int]]:
+    return [Column(name, BigInteger, primary_key=True, autoincrement=False) for name in names]
+
+
+def _sums(*names: str) -> list[Column[int]]:
+    return [Column(name, BigInteger, nullable=False, info={MERGE: operator.add}) for name in names]
+
+
 def _texts(*names: str) -> list[Column[str]]:
     return [Column(name, Text, nullable=False) for name in names]
 
@@ -108,6 +119,7 @@ fees = Table(
     *_integers("tool_id", "credits"),
     Column("time", BigInteger),  # the manager's, if it gave one
     Column("usage", Text),  # of a metered price, as `X-Billing-Usage` has it
+    Column("api_key", Text),  # the id that the manager gave, which need not be a key of the payer's
     sqlite_with_rowid=False,
 )
 
@@ -170,6 +182,49 @@ debts = Table(
     sqlite_with_rowid=False,
 )
 
+# Totals by the day of booking, in days since 1970. Owners' own calls are left out.
+
+daily_balances = Table(
+    "daily_balances",
+    metadata,
+    *_keys("account_id", "day"),
+    *_sums("change"),
+    Column("first_transaction", BigInteger, nullable=False, info={MERGE: lambda old, _: old}),
+    *_integers("last_transaction"),
+    sqlite_with_rowid=False,
+)
+
+daily_spending = Table(
+    "daily_spending",
+    metadata,
+    *_keys("payer_id", "day", "tool_id"),
+    *_sums("calls", "fees", "refunds"),
+    sqlite_with_rowid=False,
+)
+
+daily_earnings = Table(
+    "daily_earnings",
+    metadata,
+    *_keys("tool_id", "day"),
+    *_sums("calls", "fees", "refunds"),
+    Column("usage", Text),
+    sqlite_with_rowid=False,
+)
+
+# A revoked key stays, so that a manager that was away still hears of it.
+api_keys = Table(
+    "api_keys",
+    metadata,
+    Column("id", Text, primary_key=True),
+    *_texts("hash"),
+    *_integers("account_id", "cap", "spent", "created", "expires"),
+    Column("revoked", BigInteger),
+    Column("name", Text),
+    Column("apps", Text),  # a JSON list
+    Column("changed", BigInteger, nullable=False, index=True),
+    Index("ix_api_keys_account", "account_id", "created"),
+)
+
 # The puller's state.
 
 parked = Table(
@@ -190,6 +245,14 @@ reserves = Table(
     *_texts("credits"),  # in digits, since no limit applies to what is parked
     *_integers("changed"),
     Index("ix_reserves_changed", "manager", "issuer", "changed"),
+)
+
+# The part of each reserve that names an API key.
+key_reserves = Table(
+    "key_reserves",
+    metadata,
+    *(Column(name, Text, primary_key=True) for name in ("api_key", "manager", "issuer", "subject")),
+    *_texts("credits"),
 )
 
 # The last `changed` that each write gave out, with a random mark.

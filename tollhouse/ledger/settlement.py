@@ -1,5 +1,6 @@
 """Turns one manager's events into one transaction: each call id once, and the rest refused."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -8,7 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from tollhouse.ledger import registry, schema
+from tollhouse.ledger import api_keys, daily, registry, schema
 from tollhouse.ledger.balances import Account
 from tollhouse.ledger.books import Books
 from tollhouse.ledger.database import Session
@@ -53,7 +54,8 @@ _tool_key = attrgetter("app", "function", "image_digest")
 
 def _content(fee: Fee) -> tuple[Any, ...]:
     """What must agree for a known call id to be the same fee. `seq` is the manager's own affair."""
-    return fee.app, fee.function, fee.caller_sub, fee.credits, fee.seconds, fee.image_digest
+    paid = fee.caller_sub, fee.credits, fee.api_key
+    return fee.app, fee.function, *paid, fee.seconds, fee.image_digest
 
 
 class _Settlement:
@@ -93,7 +95,9 @@ class _Settlement:
     def _stored(self, fees: list[Fee]) -> dict[str, tuple[tuple[Any, ...], str]]:
         """The content and issuer of each fee already settled under one of these call ids."""
         row, app = schema.fees.c, registrations.c
-        query = sa.select(row.call_id, row.payer_id, row.tool_id, row.credits, row.time)
+        query = sa.select(
+            row.call_id, row.payer_id, row.tool_id, row.credits, row.time, row.api_key
+        )
         calls = {bytes.fromhex(fee.call_id) for fee in fees}
         found = self._session.among(query, row.call_id, calls)
         named = sa.select(accounts.c.id, accounts.c.name)
@@ -104,10 +108,10 @@ class _Settlement:
         used = self._session.among(described, tools.c.id, {each[2] for each in found})
         tool_by_id = {tool[0]: tuple(tool[1:]) for tool in used}
         stored = {}
-        for call, payer_id, tool_id, credits, time in found:
+        for call, payer_id, tool_id, credits, time, key in found:
             name, function, digest, issuer, qualified = tool_by_id[tool_id]
             subject = subject_of(issuer, names[payer_id], qualified=qualified)
-            stored[call.hex()] = (name, function, subject, credits, time, digest), issuer
+            stored[call.hex()] = (name, function, subject, credits, key, time, digest), issuer
         return stored
 
     def _repeat(self, fee: Fee, content: tuple[Any, ...], issuer: str) -> None:
@@ -163,20 +167,26 @@ class _Settlement:
         transaction = books.transaction_id
         charges: dict[tuple[Account, Account], int] = {}
         rows: dict[int, list[tuple[Any, ...]]] = {payer.id: [] for payer in payers.values()}
+        totals = daily.Totals()
+        by_key: Counter[tuple[str, int]] = Counter()
         for position, fee in enumerate(fees):
             payer = payers[payer_names[position]]
             tool_id, owner = targets[tool_keys[position]]
             if payer is not owner:
                 pair = payer, owner
                 charges[pair] = charges.get(pair, 0) + fee.credits
+                totals.add_fee(payer.id, tool_id, fee.credits, fee.usage)
+            if fee.api_key:
+                by_key[fee.api_key, payer.id] += fee.credits
             call, usage = bytes.fromhex(fee.call_id), usage_text(fee.usage) if fee.usage else None
-            rows[payer.id].append(
-                (transaction, payer.id, position, call, tool_id, fee.credits, fee.seconds, usage)
-            )
+            paid = fee.credits, fee.seconds, usage, fee.api_key
+            rows[payer.id].append((transaction, payer.id, position, call, tool_id, *paid))
         books.pockets.charge((payer, owner, total) for (payer, owner), total in charges.items())
         books.post(Kind.SETTLEMENT, self._outcome.credits, rows)
         # In the order of the primary key, so that the table only ever grows at its end.
         self._session.append(schema.fees, [row for key in sorted(rows) for row in rows[key]])
+        totals.save(self._session)
+        api_keys.spend(self._session, by_key)
 
     def _tool_ids(self, wanted: set[tuple[str, str, str]]) -> dict[tuple[str, str, str], int]:
         apps: dict[int, Registration] = {self._apps[app].id: self._apps[app] for app, *_ in wanted}

@@ -7,11 +7,21 @@ stores several times faster, and beside the changes, so that no top-up waits for
 import hashlib
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import Annotated
 
 import msgspec
 import sqlalchemy as sa
 
-from tollhouse.ledger import continuity, names, overdrafts, registry, reserves, revisions, schema
+from tollhouse.ledger import (
+    continuity,
+    key_figures,
+    names,
+    overdrafts,
+    registry,
+    reserves,
+    revisions,
+    schema,
+)
 from tollhouse.ledger.database import Session
 from tollhouse.ledger.schema import accounts
 from tollhouse.wire.balances import MAX_FIGURE, MAX_SUBJECT_BYTES, Copy, Seq, Update
@@ -45,6 +55,8 @@ class _Cursor(msgspec.Struct, array_like=True):
     accounts: Seq  # the last change sent, of each kind
     reserves: Seq
     listed: Seq | None  # the id of the last account listed, or 0, until all have been
+    keys: Seq  # the same two, for API keys
+    listed_key: Annotated[str, msgspec.Meta(pattern=r"^\w*\Z")] | None
 
 
 def next_update(session: Session, manager: str, copy: Copy) -> Update | None:
@@ -54,13 +66,16 @@ def next_update(session: Session, manager: str, copy: Copy) -> Update | None:
     view = _View(manager, copy.issuer, qualified, overdrafts.default(session))
     revision = revisions.latest(session)
     latest = revision[0]
-    caught_up = _Cursor(view.digest(), revision, latest, latest, None)
+    caught_up = _Cursor(view.digest(), revision, latest, latest, None, latest, None)
     stored = _usable_cursor(session, view, copy.cursor)
     if stored == caught_up and copy.current:
         return None
-    cursor = stored or _Cursor(view.digest(), revision, latest, 0, 0)
+    cursor = stored or _Cursor(view.digest(), revision, latest, 0, 0, latest, "")
     cursor.revision = revision
     payers = _next_changed(session, view, cursor) + _next_listed(session, view, cursor)
+    changed_keys, cursor.keys = key_figures.changed(session, cursor.keys, latest)
+    listed_keys, cursor.listed_key = key_figures.listed(session, cursor.listed_key)
+    keys = [*changed_keys, *listed_keys]
     return Update(
         version=copy.version,
         cursor=msgspec.json.encode(cursor).decode(),
@@ -70,6 +85,7 @@ def next_update(session: Session, manager: str, copy: Copy) -> Update | None:
         default_overdraft=view.default_overdraft,
         owners={app.app: owner for app in apps for owner in view.payers([app.owner])},
         spendable=_figures(session, view, payers),
+        api_keys=key_figures.figures(session, manager, view.issuer, view.payers, keys),
     )
 
 

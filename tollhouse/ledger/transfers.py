@@ -5,10 +5,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from tollhouse.ledger import daily
 from tollhouse.ledger.balances import Account
 from tollhouse.ledger.books import Books, find_account
 from tollhouse.ledger.database import Session
-from tollhouse.ledger.errors import LedgerError
+from tollhouse.ledger.errors import KeyReused, LedgerError, NotFound
 from tollhouse.ledger.money import MAX_INTEGER, check_credits
 from tollhouse.ledger.names import CALL_ID, check_text
 from tollhouse.ledger.schema import Kind, Pocket, entries, fees, registrations, tools, transactions
@@ -22,6 +23,7 @@ class Transfer:
     credits: int
     balance: int  # the account's, now
     repeated: bool  # it had been done already, and nothing moved this time
+    opened: bool = False  # the account did not exist before
 
 
 class Transfers:
@@ -60,19 +62,22 @@ class Transfers:
             raise LedgerError(f"a call id is 32 lower-case hex digits, not {call_id!r}")
         call = bytes.fromhex(call_id)
         fee = self._session.execute(
-            sa.select(fees.c.payer_id, fees.c.credits, registrations.c.owner_id)
+            sa.select(*fees.c["payer_id", "tool_id", "credits"], registrations.c.owner_id)
             .join(tools, tools.c.id == fees.c.tool_id)
             .join(registrations, registrations.c.id == tools.c.registration_id)
             .where(fees.c.call_id == call)
         ).first()
         if fee is None:
-            raise LedgerError(f"no fee has been settled for call {call_id}")
+            raise NotFound(f"no fee has been settled for call {call_id}")
         if fee.payer_id == fee.owner_id:
             raise LedgerError(f"call {call_id} was the owner's own, and cost nothing")
         payer = self._books.account(fee.payer_id)
         if earlier := self._earlier(Kind.REFUND, payer, fee.credits, call_id=call):
             return earlier
         self._pockets.refund(payer, self._books.account(fee.owner_id), fee.credits)
+        totals = daily.Totals()
+        totals.add_refund(payer.id, fee.tool_id, fee.credits)
+        totals.save(self._session)
         return self._post(Kind.REFUND, payer, fee.credits, call_id=call)
 
     def reverse(self, transaction: int) -> Transfer:
@@ -119,7 +124,7 @@ class Transfers:
     def _find(self, number: int, kinds: tuple[Kind, ...], what: str) -> sa.Row[Any]:
         row = self._transaction(id=number) if 0 < number <= MAX_INTEGER else None
         if row is None or row.kind not in kinds:
-            raise LedgerError(f"there is no {what} numbered {number}")
+            raise NotFound(f"there is no {what} numbered {number}")
         return row
 
     def _transaction(self, **match: Any) -> sa.Row[Any] | None:
@@ -133,7 +138,7 @@ class Transfers:
         if row is not None:
             asked = {"kind": kind, "account_id": account.id, "credits": credits} | target
             if any(getattr(row, column) != value for column, value in asked.items()):
-                raise LedgerError(
+                raise KeyReused(
                     f"the key {self._key!r} was used for something else: transaction {row.id} "
                     f"({row.kind}, {row.credits:,} credits)"
                 )
@@ -146,5 +151,5 @@ class Transfers:
     def _post(self, kind: Kind, account: Account, credits: int, **target: Any) -> Transfer:
         details = {"account_id": account.id, "key": self._key, "note": self._note} | target
         self._books.post(kind, credits, {account.id}, **details)
-        number = self._books.transaction_id
-        return Transfer(number, kind, account.name, credits, account.balance, repeated=False)
+        number, opened = self._books.transaction_id, self._books.is_new(account)
+        return Transfer(number, kind, account.name, credits, account.balance, False, opened)

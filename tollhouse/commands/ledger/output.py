@@ -1,27 +1,24 @@
 """Prints the ledger's rows as a table, JSON or CSV, as they come."""
 
-import csv
 import dataclasses
 import functools
 import json
-import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from datetime import date, datetime
+from datetime import date
 from itertools import chain, islice
 from operator import attrgetter
 from typing import Any
 
 import click
 
-from tollhouse.commands.display import printable
+from tollhouse.ledger.csv_text import csv_chunks, date_text
 from tollhouse.wire.price import usage_text
+from tollhouse.wire.printable import printable
 
 # A table's columns are as wide as its first rows need, so that the rest can stream.
 MEASURED_ROWS = 1000
 MAX_COLUMN_WIDTH = 60
-# Where a spreadsheet would start a formula. In some countries a semicolon starts a cell.
-_FORMULA = re.compile(r"""(^|;)(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20'])""")
 
 Row = Sequence[Any]
 
@@ -48,7 +45,7 @@ def columns_of(kind: type) -> list[str]:
 
 
 def print_json(document: object) -> None:
-    click.echo(json.dumps(document, default=_moment))
+    click.echo(json.dumps(document, default=date_text))
 
 
 def print_records(style: str, columns: Sequence[str], records: Iterable[object]) -> None:
@@ -62,35 +59,18 @@ def print_rows(style: str, columns: Sequence[str], rows: Iterable[Row]) -> None:
     if style == "json":
         sys.stdout.writelines(_json(columns, chain(first, rows)))
     elif style == "csv":
-        writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerow(columns)
-        writer.writerows(map(_csv_cell, row) for row in chain(first, rows))
+        sys.stdout.writelines(csv_chunks(columns, chain(first, rows)))
     else:
         sys.stdout.writelines(_table(columns, first, rows))
     sys.stdout.flush()
 
 
-def _moment(value: date) -> str:
-    text = value.isoformat()
-    return text.replace("+00:00", "Z") if isinstance(value, datetime) else text
-
-
 def _json(columns: Sequence[str], rows: Iterable[Row]) -> Iterator[str]:
-    encode = json.JSONEncoder(default=_moment).encode
+    encode = json.JSONEncoder(default=date_text).encode
     yield "["
     for number, row in enumerate(rows):
         yield (",\n" if number else "") + encode(dict(zip(columns, row, strict=True)))
     yield "]\n"
-
-
-def _csv_cell(value: object) -> object:
-    if isinstance(value, dict):
-        return usage_text(value)
-    if isinstance(value, str):
-        return _FORMULA.sub(r"\1'", printable(value))
-    if isinstance(value, bool):
-        return str(value).lower()
-    return _moment(value) if isinstance(value, date) else value
 
 
 def _table_cell(value: object) -> str:
@@ -98,10 +78,12 @@ def _table_cell(value: object) -> str:
         return usage_text(value)
     if isinstance(value, str):
         return printable(value)
+    if isinstance(value, list):
+        return printable(", ".join(value))
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, date):
-        return _moment(value)
+        return date_text(value)
     return "" if value is None else f"{value:,}"
 
 

@@ -17,7 +17,7 @@ from tollhouse.commands.ledger.output import (
     print_rows,
 )
 from tollhouse.ledger import Balance, Earnings, Incident, Invoice, Line, Parked
-from tollhouse.ledger.reports import GROUPINGS
+from tollhouse.ledger.earnings import GROUPINGS, USUAL_GROUPINGS
 
 group = click.Group()
 usage_option = click.option("--usage", is_flag=True, help="In CSV, give metered fees' counts too.")
@@ -68,17 +68,26 @@ def balances(style: str, pockets: bool) -> None:
 @period_options
 @format_options
 @usage_option
+@click.option(
+    "--balances", is_flag=True, help="In JSON and CSV, give the opening and closing balances too."
+)
 def statement(
-    account: str, since: date | None, until: date | None, style: str, usage: bool
+    account: str, since: date | None, until: date | None, style: str, usage: bool, balances: bool
 ) -> None:
     """List an account's fees and transfers, with its running balance."""
     with open_ledger() as ledger:
-        lines = ledger.statement(account, since=since, until=until)
+        balances = balances or style == "table"
+        lines = ledger.statement(account, since=since, until=until, balances=balances)
         print_records(style, _columns(Line, style, usage), lines)
 
 
 @group.command()
-@click.option("--by", default=",".join(GROUPINGS), show_default=True, help="What makes a row.")
+@click.option(
+    "--by",
+    default=",".join(USUAL_GROUPINGS),
+    show_default=True,
+    help=f"What makes a row: any of {', '.join(GROUPINGS)}.",
+)
 @click.option("--owner", metavar="ACCOUNT", help="Only this owner's apps.")
 @period_options
 @format_options
@@ -86,7 +95,7 @@ def statement(
 def earnings(
     by: str, owner: str | None, since: date | None, until: date | None, style: str, usage: bool
 ) -> None:
-    """Show what owners earned, by app, tool and day."""
+    """Show what owners earned, by app, tool, day or month."""
     groupings = by.replace(",", " ").split()
     with open_ledger() as ledger:
         rows = ledger.earnings(groupings, owner=owner, since=since, until=until)

@@ -39,10 +39,12 @@ def transfer_command(
 
 
 def _describe(transfer: Transfer) -> str:
+    opened = f" This opened a new account, {transfer.account!r}." if transfer.opened else ""
     return printable(
         f"{'Already done, as transaction' if transfer.repeated else 'Transaction'} "
         f"{transfer.transaction}: {transfer.kind}, {transfer.credits:,} credits "
         f"({pounds(transfer.credits)}). The balance of {transfer.account} is {transfer.balance:,}."
+        f"{opened}"
     )
 
 
