@@ -12,6 +12,7 @@ USUAL = (
     "connect",
     "wasm",
     "attestation",
+    "client",
     "commands",
     "floods",
     "ledger",

@@ -7,10 +7,9 @@ at once or after the second that hardware takes.
 import asyncio
 import contextlib
 import os
-import statistics
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
@@ -18,18 +17,15 @@ import uvloop
 
 from bench.rig import (
     LOAD_CORE,
-    REQUEST_BODY,
     Door,
     Rig,
     cpu_seconds,
     print_table,
 )
 from tests.support.manager import Manager
-from tollhouse import AsyncClient, Budget, Client, Consent
+from tollhouse import AsyncClient, Budget, Consent
 from tollhouse.attestation.encoding import b64u, sha256
 
-CALLS = 600
-ROUNDS = 5
 JSON = {"Content-Type": "application/json"}
 
 
@@ -112,54 +108,6 @@ def floods(rig: Rig, fast: Manager, slow: Manager) -> None:
     print_table(["Flood", "Paid calls/s before", "During", "Ratio"], rows)
 
 
-async def cost(call: Callable[[], Awaitable[int]]) -> tuple[float, float]:
-    """The client's CPU and the elapsed time for each of many calls in turn, in microseconds."""
-    used, started = time.process_time(), time.perf_counter()
-    for _ in range(CALLS):
-        if await call() != 200:
-            raise SystemExit("a paid call failed")
-    return (time.process_time() - used) / CALLS * 1e6, (time.perf_counter() - started) / CALLS * 1e6
-
-
-async def clients(manager: Manager) -> None:
-    approval = manager.approval() | JSON
-    async with (
-        aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=manager.tls)) as session,
-        AsyncClient(manager.url, **trusting(manager)) as client,
-    ):
-
-        async def plain(**more: str) -> int:
-            url, headers = f"{manager.url}/browse", approval | more
-            async with session.post(url, data=REQUEST_BODY, headers=headers) as response:
-                await response.read()
-                return response.status
-
-        async def ours() -> int:
-            return (await client.request("POST", "/browse", body=REQUEST_BODY, headers=JSON)).status
-
-        async def blocking() -> int:
-            return threaded.request("POST", "/browse", body=REQUEST_BODY, headers=JSON).status
-
-        calls = {
-            "aiohttp": plain,
-            "aiohttp, with a key": lambda: plain(**{"Idempotency-Key": os.urandom(16).hex()}),
-            "AsyncClient": ours,
-            "Client": blocking,
-        }
-        with Client(manager.url, **trusting(manager)) as threaded:
-            rounds = [[await cost(call) for call in calls.values()] for _ in range(ROUNDS)]
-    medians = [
-        [*map(statistics.median, zip(*runs, strict=True))] for runs in zip(*rounds, strict=True)
-    ]
-    print_table(
-        ["Client", "CPU for a paid call, µs", "Against aiohttp", "Elapsed, µs"],
-        [
-            [name, f"{cpu:.0f}", f"{cpu / medians[0][0]:.2f}", f"{elapsed:.0f}"]
-            for name, (cpu, elapsed) in zip(calls, medians, strict=True)
-        ],
-    )
-
-
 def main() -> None:
     with Rig() as rig:
         fast, slow = rig.manager(), rig.manager(attestation={"simulated_quote_seconds": 1})
@@ -167,7 +115,6 @@ def main() -> None:
         os.sched_setaffinity(0, {LOAD_CORE})
         connections(fast, slow)
         floods(rig, fast, slow)
-        uvloop.run(clients(fast))
 
 
 if __name__ == "__main__":

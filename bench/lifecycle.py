@@ -5,13 +5,18 @@ Each time runs until the app has answered a paid call. The image is a 2 MB busyb
 """
 
 import os
+import secrets
 import statistics
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
+
+import docker
+from docker.types import IPAMConfig, IPAMPool
 
 from bench.rig import print_table
 from tests.support.apps import LoadedApp
@@ -62,6 +67,33 @@ def measure(engine: Engine, manager: Manager, count: int, seconds: dict[str, lis
         start()
 
 
+def engine_alone(engine: Engine, count: int, seconds: dict[str, list[float]]) -> None:
+    """The least that the engine takes: as many networks and containers, all asked for at once."""
+    image = engine.publish(5000)
+    names = [f"alone-{secrets.token_hex(6)}" for _ in range(count)]
+
+    def start(number: int) -> None:
+        with closing(docker.from_env()) as client:
+            ipam = IPAMConfig(pool_configs=[IPAMPool(f"10.254.{number}.0/29")])
+            client.networks.create(name := names[number], ipam=ipam)
+            options = {"environment": {"PORT": "8000"}, "init": True, "detach": True}
+            client.containers.run(image, name=name, network=name, **options)
+
+    def stop(number: int) -> None:
+        with closing(docker.from_env()) as client:
+            client.api.stop(names[number])
+            client.api.remove_container(names[number])
+            client.api.remove_network(names[number])
+
+    with closing(docker.from_env()) as client:
+        client.api.pull(image)
+    for step in (start, stop):
+        began = time.perf_counter()
+        with ThreadPoolExecutor(count) as pool:
+            list(pool.map(step, range(count)))
+        seconds[f"The engine alone: {step.__name__}"].append(time.perf_counter() - began)
+
+
 def main() -> None:
     if not os.environ.get("REGISTRY"):
         raise SystemExit(__doc__)
@@ -74,6 +106,7 @@ def main() -> None:
                 closing(Manager(Path(folder), apps=[], log={"requests": False})) as manager,
             ):
                 measure(engine, manager, count, seconds)
+            engine_alone(engine, count, seconds)
     print_table(
         [f"Seconds, median of {ROUNDS}", *(f"Apps: {count}" for count in COUNTS)],
         [
