@@ -40,7 +40,10 @@ def test_a_restored_ledger_undercharges_and_says_by_how_many_fees(
         ledger.register("browser", owner="owner", **place)
         ledger.topup("payer", 20_000, key="order-1")
         manager.pay(), settle(ledger)
+        leaked, old_secret = ledger.create_api_key("payer", cap=5000)
         back_up(location, tmp_path / "backup")
+        ledger.revoke_api_key(leaked.id, account="payer")
+        _, new_secret = ledger.create_api_key("payer", cap=5000)
         ledger.topup("payer", 100_000, key="order-2")
         manager.pay(), manager.pay(), settle(ledger)
     assert manager.pay().charged  # and not yet pulled
@@ -52,5 +55,7 @@ def test_a_restored_ledger_undercharges_and_says_by_how_many_fees(
         settle(ledger)
         assert [(each.kind, each.missing) for each in ledger.incidents()] == [("gap", 2)]
         assert ledger.balance("payer").balance == 120_000 - 2 * 5000
-        assert manager.pay().charged
+        assert manager.pay(headers={"Authorization": f"Bearer {old_secret}"}).charged
+        unknown = manager.pay(headers={"Authorization": f"Bearer {new_secret}"})
+        assert unknown.json()["reason"] == "key_unknown"
         assert ledger.audit().listed == []
