@@ -14,6 +14,7 @@ from tollhouse.cli import COMMANDS, main
     [
         ("main(['--help'], standalone_mode=False)", {"tollhouse.commands"}),
         ("import tollhouse.commands.call; from tollhouse import Client", {"aiohttp", "oauthlib"}),
+        ("import tollhouse.commands.ledger.reports", {"cryptography", "OpenSSL"}),
         ("import tollhouse.proxy.run.worker_process", {"aiohttp"}),
     ],
 )

@@ -6,7 +6,6 @@ from operator import attrgetter
 
 import click
 
-from tollhouse.commands.display import printable
 from tollhouse.commands.ledger.opening import open_ledger
 from tollhouse.commands.ledger.output import (
     columns_of,
@@ -18,6 +17,7 @@ from tollhouse.commands.ledger.output import (
 )
 from tollhouse.ledger import Balance, Earnings, Incident, Invoice, Line, Parked
 from tollhouse.ledger.earnings import GROUPINGS, USUAL_GROUPINGS
+from tollhouse.wire.printable import printable
 
 group = click.Group()
 usage_option = click.option("--usage", is_flag=True, help="In CSV, give metered fees' counts too.")

@@ -7,11 +7,11 @@ from typing import Any
 
 import click
 
-from tollhouse.commands.display import printable
 from tollhouse.commands.ledger.opening import open_ledger
 from tollhouse.commands.ledger.output import json_option, print_json
 from tollhouse.ledger import Ledger, Transfer
 from tollhouse.manifest.money import pounds
+from tollhouse.wire.printable import printable
 
 group = click.Group()
 
