@@ -1,4 +1,4 @@
-"""How fast fees settle: `python -m bench.ledger`.
+"""How fast fees settle: `python -m bench.ledger`. With `--reports`, how fast they are read.
 
 Call ids are random, commits are synced, and both databases have their default settings.
 """
@@ -7,22 +7,25 @@ import argparse
 import multiprocessing
 import random
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from pathlib import Path
 
 import msgspec
 
+from bench import ledger_history
 from bench.rig import CORES, Door, Rig, print_table
 from tests.ledger import postgres
 from tests.ledger.backlog import prefill
+from tests.ledger.feeds import raw_connection
 from tests.support.manager import Manager
 from tollhouse.ledger import Ledger, read_page
 from tollhouse.ledger.feed import MAX_PAGE
@@ -152,6 +155,51 @@ def pull_and_settle(kind: str = "sqlite", events: int = 500_000) -> float:
     return events / seconds
 
 
+def _reports(ledger: Ledger) -> dict[str, Callable[[], object]]:
+    payer, owner = ledger_history.BIG_PAYER, ledger_history.BIG_OWNER
+    small = ledger_history.SMALL_PAYER
+    year = {"since": date(2026, 1, 1), "until": date(2026, 12, 31)}
+    page = ledger.statement_page
+    return {
+        "Balance": lambda: ledger.summary(payer),
+        "Statement, oldest 100 lines": lambda: page(payer),
+        "Statement, newest 100 lines": lambda: page(payer, newest_first=True),
+        "Statement, from July": lambda: page(payer, since=date(2026, 7, 1)),
+        "Statement, small payer": lambda: page(small, newest_first=True),
+        "Statement, owner": lambda: page(owner, newest_first=True),
+        "Spending, 30 days": lambda: ledger.spending(payer, since=date(2026, 12, 2)),
+        "Spending, a year": lambda: ledger.spending(payer, **year),
+        "Earnings, a year by month": lambda: ledger.earnings(["month"], owner=owner, **year),
+        "Earnings, a year by tool and day": lambda: ledger.earnings(owner=owner, **year),
+        "Earnings, the same for all owners": lambda: ledger.earnings(**year),
+    }
+
+
+def _milliseconds(work: Callable[[], object], repeats: int = 9) -> float:
+    times = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times) * 1000
+
+
+def time_reports(location: str) -> dict[str, float]:
+    with Ledger(location, create=False) as ledger:
+        return {name: _milliseconds(report) for name, report in _reports(ledger).items()}
+
+
+def reports(kind: str, fees: int) -> dict[str, float]:
+    """Milliseconds for each report on a year's fees, most of them one payer's and one owner's."""
+    with empty_database(kind) as location:
+        ledger_history.write(location, fees)
+        migration = _milliseconds(lambda: Ledger(location).close(), repeats=1)
+        if kind == "postgresql":
+            with raw_connection(location) as connection:
+                connection.exec_driver_sql("ANALYZE")  # as autovacuum would have by now
+        return time_reports(location) | {"Migration from schema 3": migration}
+
+
 def front_door_peak() -> float:
     """Priced calls a second, with a worker for each core."""
     with Rig() as rig:
@@ -166,9 +214,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--database", choices=DATABASES, help="default: both")
     parser.add_argument("--page-size", type=int, default=MAX_PAGE)
+    parser.add_argument(
+        "--reports", type=int, nargs="?", const=5_000_000, metavar="FEES", help="default: %(const)s"
+    )
     arguments = parser.parse_args()
+    kinds = [arguments.database] if arguments.database else DATABASES
+    if arguments.reports:
+        timed = [reports(kind, arguments.reports) for kind in kinds]
+        rows = [[name, *(f"{each[name]:,.1f}" for each in timed)] for name in timed[0]]
+        print_table(["Median ms", *kinds], rows)
+        return
     rows, peak = [], front_door_peak()
-    for kind in [arguments.database] if arguments.database else DATABASES:
+    for kind in kinds:
         small, large = settle(kind, page_size=arguments.page_size)
         pulled = pull_and_settle(kind)
         rows.append(

@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from tollhouse import ConnectionFailed, OutcomeUnknown, Response
 from tollhouse.client.responses import Outcome
 from tollhouse.ledger import read_page
+from tollhouse.wire.balances import Copy
 
 MANAGER = "https://manager.example"
 OTHER_MANAGER = "https://other.example"
@@ -43,6 +44,10 @@ def page_of(*events, epoch="first"):
 
 def settle(ledger, *events, manager=MANAGER):
     return ledger.settle(manager, page_of(*events))
+
+
+def update_for(ledger, manager=MANAGER, cursor=None):
+    return ledger.next_update(manager, Copy("v", ISSUER, "first", 0, cursor, True, 0))
 
 
 def pockets(ledger, account):

@@ -31,6 +31,14 @@ class Model:
             if call not in self.refunded and fee["caller_sub"] != self.owners[fee["app"]]
         ]
 
+    def spent(self, key, payer):
+        waiting = [fee for fee in self.parked.values() if fee["call_id"] not in self.fees]
+        return sum(
+            max(fee["credits"], 0)
+            for fee in [*self.fees.values(), *waiting]
+            if (fee.get("api_key"), fee["caller_sub"]) == (key, payer)
+        )
+
     def earned(self):
         net = Counter()
         for fee in self.charged():

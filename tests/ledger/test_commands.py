@@ -220,3 +220,19 @@ def test_the_reports_give_a_metered_fees_counts(ledger, run):
     assert "input_tokens=13, output_tokens=40, events=2" in run("earnings").stdout
     settle(ledger, event(usage={"=cmd": 1}), event(usage={"a": -1}), event(usage={"a\n": 1}))
     assert table(run("parked", "--json"), "reason") == [("malformed",)] * 3
+
+
+def test_a_key_is_made_named_in_statements_and_revoked(ledger, run):
+    opened = ["opened a new account, 'payer'" in run("topup", "payer", 9).stdout for _ in range(2)]
+    assert opened == [True, False]
+    result = run("api-key", "create", "payer", "--cap", 7, "--app", "=brwoser", "--json")
+    key, secret = (made := document(result))["id"], made["key"]
+    assert made.keys() == {"id", "key"} and "No app named '=brwoser'" in result.stderr
+    settle(ledger, event(2, api_key=key))
+    for style in ([], ["--json"], ["--csv"]):
+        for report in (["statement", "payer"], ["api-key", "list"], ["api-key", "list", "payer"]):
+            output = run(*report, *style).stdout
+            assert key in output and secret not in output
+    assert ",7,2,5,'=brwoser," in output
+    assert secret not in run("api-key", "revoke", secret, code=1).stderr
+    assert run("api-key", "revoke", key).stdout == f"{key} of payer is revoked.\n"

@@ -14,12 +14,14 @@ from tests.ledger.feeds import (
     event,
     page_of,
     unreachable,
+    update_for,
 )
 from tests.ledger.model import Model
 from tollhouse.ledger import LedgerError, Puller
 from tollhouse.ledger.balances import Account, Balances, House
 
 ACCOUNTS = ["owner", "rival", "platform", "payer", "guest"]
+CAP = 6000
 APPS = {"browser": "owner", "search": "rival", "notes": "owner", "late": "platform"}
 
 
@@ -31,6 +33,7 @@ class History:
         self.manager = MockManager()
         self.snapshot = self.manager.snapshot()
         self.pages = []
+        self.keys = {}  # by id: its account
         self.serve_page = self.manager.pull
         self.manager.pull = self.serve_shuffled
 
@@ -43,6 +46,8 @@ class History:
         for _ in range(self.random.randint(1, 8)):
             credits = self.random.choice([1, 1, 7, 99, 5000, -1])
             fee = event(credits, self.random.choice(ACCOUNTS), app=self.random.choice([*APPS]))
+            if self.keys and self.random.random() < 0.7:  # often another account's
+                fee["api_key"] = self.random.choice([*self.keys])
             self.manager.add(fee | {"call_id": self.random.randbytes(16).hex()})
 
     def conflict(self):
@@ -102,6 +107,10 @@ class History:
             self.ledger.topup(account, credits, key=key)
         self.model.paid_in[account] += credits
 
+    def make_key(self):
+        account = self.random.choice([*self.ledger.balances().accounts])
+        self.keys[self.ledger.create_api_key(account, cap=CAP)[0].id] = account
+
     def refund(self):
         if charged := self.model.charged():
             call = self.random.choice(charged)["call_id"]
@@ -130,7 +139,7 @@ class History:
     def step(self):
         steps = [self.calls] * 4 + [self.pull, self.topup, self.refund, self.invoice] * 2
         steps += [self.conflict, self.stale_page, self.new_epoch, self.back_up, self.restore]
-        self.random.choice([*steps, self.register, self.bill, self.close_invoice])()
+        self.random.choice([*steps, self.register, self.bill, self.close_invoice, self.make_key])()
         balances = self.ledger.balances()
         assert {k: v for k, v in balances.accounts.items() if v} == self.model.balances()
         assert balances.platform == self.model.platform()
@@ -151,6 +160,9 @@ def test_the_ledger_agrees_with_the_model(ledger, seed):
     model.retry()
     parked = map(json.loads, (each.event for each in ledger.parked()))
     assert {(each["call_id"], each["credits"]) for each in parked} == model.parked.keys()
+    left = {key: figure.left for key, figure in update_for(ledger).api_keys.items()}
+    assert left == {key: CAP - model.spent(key, payer) for key, payer in history.keys.items()}
+    assert min(left.values()) < CAP
 
 
 @pytest.mark.parametrize("seed", range(20))

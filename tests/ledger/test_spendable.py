@@ -2,12 +2,8 @@
 
 import pytest
 
-from tests.ledger.feeds import ISSUER, MANAGER, OTHER_MANAGER, event, settle
-from tollhouse.wire.balances import MAX_FIGURE, Copy
-
-
-def update_for(ledger, manager=MANAGER, cursor=None):
-    return ledger.next_update(manager, Copy("v", ISSUER, "first", 0, cursor, True, 0))
+from tests.ledger.feeds import ISSUER, MANAGER, OTHER_MANAGER, event, settle, update_for
+from tollhouse.wire.balances import MAX_FIGURE
 
 
 def figures(ledger, manager=MANAGER):
