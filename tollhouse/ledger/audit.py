@@ -37,6 +37,8 @@ from tollhouse.ledger.schema import (
 from tollhouse.wire.price import usage_in
 
 MAX_LISTED = 100
+# An owner's own calls are under no limit, so their sum could pass 64 bits.
+_CHARGED = sa.case((fees.c.payer_id == registrations.c.owner_id, 0), else_=fees.c.credits)
 
 # What one credit of each transfer does to: its account, platform, invoiced, outside.
 _EFFECTS: dict[tuple[str, str | None], tuple[int, int, int, int]] = {
@@ -136,8 +138,7 @@ class _Auditor:
         )
 
     def _settlements(self) -> Iterator[str]:
-        charged = sa.case((fees.c.payer_id == registrations.c.owner_id, 0), else_=fees.c.credits)
-        itemised = self._owned_fees(fees.c.transaction_id, sa.func.sum(charged))
+        itemised = self._owned_fees(fees.c.transaction_id, sa.func.sum(_CHARGED))
         booked = sa.select(*transactions.c["id", "credits"]).filter_by(kind=Kind.SETTLEMENT)
         both = sa.union_all(itemised.group_by(fees.c.transaction_id), booked).subquery()
         number, credits = both.c
@@ -155,7 +156,7 @@ class _Auditor:
         for (call,) in self._session.stream(twice):
             yield f"call {call.hex()} was settled more than once"
         parties = fees.c.payer_id, registrations.c.owner_id
-        query = self._owned_fees(*parties, sa.func.sum(fees.c.credits)).group_by(*parties)
+        query = self._owned_fees(*parties, sa.func.sum(_CHARGED)).group_by(*parties)
         for payer, owner, credits in self._session.stream(query):
             if owner is None:
                 yield f"fees of {int(credits):,} credits name no registered tool"
@@ -310,7 +311,7 @@ class _Auditor:
                 yield f"the usage of tool {row.tool_id} on day {row.day} is not that of its fees"
 
     def _api_keys(self) -> Iterator[str]:
-        # In two halves, since the sum of an owner's own calls can pass 64 bits.
+        # Own calls count here, so the sum is taken in two halves.
         half, key = 2**26, (fees.c.api_key, fees.c.payer_id)
         sums = sa.func.sum(fees.c.credits // half), sa.func.sum(fees.c.credits % half)
         named = sa.select(*key, *sums).where(fees.c.api_key.is_not(None)).group_by(*key)
