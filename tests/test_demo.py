@@ -9,7 +9,10 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import expect
 
+from tests.support.browser import chromium
+from tests.support.manager import eventually
 from tests.support.shared import unavailable
 
 ROOT = Path(__file__).parents[1]
@@ -24,9 +27,40 @@ def assert_whole_tour(output):
         "400  nothing charged",
         "pulls the fees, and finds 1",
         "Verified receipt: payer paid 5000 credits",
+        '"repeated": true',
+        '"reason":"key_exhausted"',
     ):
         assert expected in output
     assert re.search(r"payer +995,000\n +developer +4,250\n +platform +750\n", output)
+    spent = figure(r"calls cost ([\d,]+) credits", output)
+    assert 250_000 - 5000 < spent <= 250_000
+    assert figure(r"payer +([\d,]+)\n", output) == 995_000 - spent
+    return spent
+
+
+def figure(pattern, output):
+    """The last that fits."""
+    return int(re.findall(pattern, output)[-1].replace(",", ""))
+
+
+def assert_page_shows_both_sides(url, spent):
+    with chromium() as browser:
+        page = browser.new_page()
+        page.goto(url)
+        for who, shown in {
+            "The payer": {
+                "Balance": f"{1_000_000 - spent + 500_000:,} credits",
+                "Spending": f"{spent:,} credits",
+                "API keys": f"{spent - 10_000:,} of 250,000",
+                "Statement": "summariser / redact",
+            },
+            "The developer": {"Earnings": f"{spent * 85 // 100:,} credits", "Invoices": "issued"},
+        }.items():
+            page.get_by_role("button", name="Sign in").click()
+            page.get_by_role("button", name=who).click()
+            for part, text in shown.items():
+                expect(page.get_by_role("region", name=part)).to_contain_text(text, timeout=30_000)
+            page.get_by_role("button", name="Sign out").click()
 
 
 def test_the_demo_keeps_serving_and_its_commands_work():
@@ -38,18 +72,21 @@ def test_the_demo_keeps_serving_and_its_commands_work():
             output = ""
             while (line := demo.stdout.readline()) and not line.startswith("Serving"):
                 output += line
-            assert_whole_tour(output)
+            spent = assert_whole_tour(output) + 2 * 5000  # the tour's own call, and curl's
             offered = re.findall(r"^  (curl .*|\S*tollhouse (?:ledger|mcp) .*)$", output, re.M)
             listing = '{"jsonrpc":"2.0","id":1,"method":"tools/list"}\n'
-            refused, paid, pulled, _, balances, tools = (
+            refused, paid, topped_up, _, tools = (
                 subprocess.check_output(line, shell=True, text=True, input=listing)
                 for line in offered
             )
+            balance = f"{1_500_000 - spent:,}"
+            eventually(lambda: balance in subprocess.getoutput(offered[3]))
+            assert_page_shows_both_sides(re.findall(r"http://\S+", output)[-1], spent)
         finally:
             demo.terminate()
     assert demo.returncode == 0
     assert refused.startswith("HTTP/1.1 402") and "X-Billing-Charged: 5000 credits" in paid
-    assert '"seq":2' in pulled and re.search("990,?000", balances) and "summarise" in tools
+    assert '"repeated":false' in topped_up and "summarise" in tools
     assert "tollhouse explore https://localhost:" in output
 
 

@@ -11,6 +11,7 @@ import msgspec
 from aiohttp import web
 
 from tollhouse.attestation.certificates import new_key
+from tollhouse.demo.sign_in import CodeFlow
 
 AUDIENCE = "privasys-platform"
 TOKEN_SECONDS = 12 * 3600
@@ -43,8 +44,11 @@ class Issuer:
         return {"keys": [jwk | {"kid": self.key_id, "use": "sig", "alg": "ES256"}]}
 
     def application(self) -> web.Application:
+        flow = CodeFlow(self.url, self.token)
+
         async def discovery(_request: web.Request) -> web.Response:
-            return web.json_response({"issuer": self.url, "jwks_uri": f"{self.url}/jwks"})
+            named = {"issuer": self.url, "jwks_uri": f"{self.url}/jwks"}
+            return web.json_response(named | flow.metadata)
 
         async def keys(_request: web.Request) -> web.Response:
             return web.json_response(self.jwks())
@@ -61,6 +65,7 @@ class Issuer:
         application.router.add_get("/.well-known/openid-configuration", discovery)
         application.router.add_get("/jwks", keys)
         application.router.add_post("/token", token)
+        flow.add_to(application)
         return application
 
 

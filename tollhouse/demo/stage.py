@@ -1,6 +1,5 @@
 """Starts the issuer, the example tool and a real manager, with their files in one folder."""
 
-import asyncio
 import contextlib
 import json
 import socket
@@ -8,21 +7,25 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 from aiohttp import web
 
+from tollhouse.background import in_background
+from tollhouse.client.public import Client, TokenFile
 from tollhouse.demo import tool
 from tollhouse.demo.issuer import Issuer
 from tollhouse.manifest.files import read_manifest_file
 from tollhouse.manifest.label import LABEL, encode_label
 from tollhouse.manifest.oci import write_layout
+from tollhouse.tokens.roles import BILLING, MANAGER
 
 APP = "summariser"
 PAYER = "payer"
+OWNER = "developer"
 _START_SECONDS = 60
 
 
@@ -34,7 +37,7 @@ class DemoError(Exception):
 class Stage:
     folder: Path
     port: int
-    issuer_url: str
+    issuer: Issuer
     manager: "subprocess.Popen[bytes]"
 
     @property
@@ -58,8 +61,15 @@ class Stage:
         return self.folder / "operator.token"
 
     @property
+    def shop_token(self) -> Path:
+        return self.folder / "shop.token"
+
+    @property
     def ledger(self) -> Path:
         return self.folder / "ledger.db"
+
+    def client(self, url: str, token: Path) -> Client:
+        return Client(url, ca=self.ca, token=TokenFile(token), allow_simulated=True)
 
 
 @contextlib.contextmanager
@@ -76,9 +86,10 @@ def staged(folder: Path, port: int) -> Iterator[Stage]:
             f'layout = "image"\nupstream = "http://127.0.0.1:{tool_port}"\n'
         )
         with _manager(config) as (process, port):
-            stage = Stage(folder, port, issuer.url, process)
+            stage = Stage(folder, port, issuer, process)
             stage.payer_token.write_text(issuer.token(PAYER))
-            stage.operator_token.write_text(issuer.token("operator", ["privasys-platform:manager"]))
+            stage.operator_token.write_text(issuer.token("operator", [MANAGER]))
+            stage.shop_token.write_text(issuer.token("shop", [BILLING]))
             yield stage
 
 
@@ -86,22 +97,17 @@ def staged(folder: Path, port: int) -> Iterator[Stage]:
 def _issuer() -> Iterator[Issuer]:
     sock = socket.create_server(("127.0.0.1", 0))
     issuer = Issuer(f"http://127.0.0.1:{sock.getsockname()[1]}")
-    stop = threading.Event()
 
-    async def serve() -> None:
+    @contextlib.asynccontextmanager
+    async def serving() -> AsyncIterator[None]:
         runner = web.AppRunner(issuer.application())
         await runner.setup()
         await web.SockSite(runner, sock).start()
-        await asyncio.to_thread(stop.wait)
+        yield
         await runner.cleanup()
 
-    thread = threading.Thread(target=asyncio.run, args=(serve(),))
-    thread.start()
-    try:
+    with in_background(serving()):
         yield issuer
-    finally:
-        stop.set()
-        thread.join()
 
 
 @contextlib.contextmanager

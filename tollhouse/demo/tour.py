@@ -1,4 +1,4 @@
-"""Follows one paid call from its refusal to the ledger, and says what happens at each step."""
+"""Follows one paid call from its refusal to its receipt, and says what happens at each step."""
 
 import http.client
 import json
@@ -10,9 +10,8 @@ from pathlib import Path
 
 import click
 
-from tollhouse.client.public import Client, Consent, Response, TokenFile, verify_bundle
-from tollhouse.demo.stage import APP, PAYER, DemoError, Stage
-from tollhouse.extras import HAS_LEDGER, how_to_install
+from tollhouse.client.public import Client, Consent, Response, verify_bundle
+from tollhouse.demo.stage import PAYER, DemoError, Stage
 from tollhouse.manifest.money import in_both_units
 from tollhouse.wire.price import price_text
 
@@ -20,37 +19,27 @@ TEXT = (
     "A tollhouse stands where a road begins. Travellers read the toll on the board, and pay the"
     " toll before the gate opens. The keeper likes tea."
 )
-TOP_UP = 1_000_000
-OWNER = "developer"
 
 
-def _step(title: str, *lines: str) -> None:
+def step(title: str, *lines: str) -> None:
     click.secho(f"\n{title}", bold=True)
     for line in lines:
         click.echo(textwrap.indent(line, "  "))
 
 
-def _client(stage: Stage, url: str, token: Path) -> Client:
-    return Client(url, ca=stage.ca, token=TokenFile(token), allow_simulated=True)
-
-
 def tour(stage: Stage) -> None:
-    with _client(stage, stage.url, stage.payer_token) as client:
+    with stage.client(stage.url, stage.payer_token) as client:
         _attest(client)
         _refusal(stage)
         consent = Consent(max_price=5000)
         paid = client.call("summarise", {"text": TEXT}, consent=consent, receipt=True)
-        _step("3. The caller approves that exact price", *_outcome(paid))
+        step("3. The caller approves that exact price", *_outcome(paid))
         failed = client.call("summarise", {"text": ""}, consent=consent)
-        _step("4. An approved call that fails costs nothing", *_outcome(failed))
-    with _client(stage, stage.management_url, stage.operator_token) as platform:
+        step("4. An approved call that fails costs nothing", *_outcome(failed))
+    with stage.client(stage.management_url, stage.operator_token) as platform:
         fees = platform.request("GET", "/api/v1/api-fees").json()["api_fees"]
-    _step(f"5. The platform pulls the fees, and finds {len(fees)}", *map(json.dumps, fees))
+    step(f"5. The platform pulls the fees, and finds {len(fees)}", *map(json.dumps, fees))
     _receipt(paid)
-    if HAS_LEDGER:
-        _settle(stage)
-    else:
-        _step("7. Settlement is skipped", f"It needs an extra: {how_to_install('ledger')}")
 
 
 def _attest(client: Client) -> None:
@@ -58,7 +47,7 @@ def _attest(client: Client) -> None:
     prices = [
         f"{tool.name}: {tool.price.text if tool.price else 'free'}" for tool in attested.tools
     ]
-    _step(
+    step(
         "1. The client checks who is enforcing the prices",
         *(f"{check.outcome:<12}{check.name}" for check in attested.checks),
         *(f"Attested price of {price}" for price in prices),
@@ -73,7 +62,7 @@ def _refusal(stage: Stage) -> None:
     headers = {"Authorization": f"Bearer {stage.payer_token.read_text()}"}
     connection.request("POST", "/summarise", json.dumps({"text": TEXT}), headers)
     answer = connection.getresponse()
-    _step(
+    step(
         "2. A call without approval is refused",
         f"{answer.status}  X-Billing-Price: {answer.headers['X-Billing-Price']}",
         json.load(answer)["error"],
@@ -91,56 +80,37 @@ def _receipt(paid: Response) -> None:
     if paid.bundle is None:
         raise DemoError("the paid call came with no receipt")
     receipt = verify_bundle(paid.bundle, allow_simulated=True)
-    _step(
+    step(
         "6. The payer checks the receipt, offline",
         f"Verified receipt: {receipt.payer} paid {in_both_units(receipt.credits)}"
         f" for {receipt.tool}, call {receipt.call_id}",
     )
 
 
-def _settle(stage: Stage) -> None:
-    from tollhouse.ledger import Ledger, Puller
-
-    with Ledger(stage.ledger) as ledger:
-        ledger.register(APP, owner=OWNER, manager=stage.management_url, issuer=stage.issuer_url)
-        ledger.topup(PAYER, TOP_UP)
-        puller = Puller(
-            ledger, [stage.management_url], lambda url: _client(stage, url, stage.operator_token)
-        )
-        [pulled] = puller.once()
-        if pulled.error:
-            raise DemoError(f"settling failed: {pulled.error}")
-        balances = ledger.balances()
-    accounts = {PAYER: balances.accounts[PAYER], OWNER: balances.accounts[OWNER]}
-    _step(
-        f"7. The ledger settles it against a top-up of {TOP_UP:,} credits",
-        *(f"{name:<12}{n:>9,}" for name, n in (accounts | {"platform": balances.platform}).items()),
-    )
-
-
-def invite(stage: Stage) -> None:
+def invite(stage: Stage, accounts_url: str | None) -> None:
     """Commands to paste into another terminal."""
     program = Path(sys.executable).with_name("tollhouse")
     tollhouse = shlex.quote(str(program)) if program.exists() else "tollhouse"
-    ca, payer, operator, ledger = (
-        shlex.quote(str(path))
-        for path in (stage.ca, stage.payer_token, stage.operator_token, stage.ledger)
-    )
+    files = stage.ca, stage.payer_token, stage.operator_token, stage.shop_token, stage.ledger
+    ca, payer, operator, shop, ledger = (shlex.quote(str(path)) for path in files)
     curl = f"curl -si --cacert {ca}"
     data = shlex.quote(json.dumps({"text": "Tolls are paid at the gate. Then the gate opens."}))
     call = f'{curl} {stage.url}/summarise -H "Authorization: Bearer $(cat {payer})" -d {data}'
     trusting = f"--ca {ca} --allow-simulated --token-file"
-    _step("Be refused, then pay", call, f"{call} -H 'X-Billing-Approved: {price_text(5000)}'")
-    feed = f"{stage.management_url}/api/v1/api-fees"
-    _step("Pull the fees", f'{curl} {feed} -H "Authorization: Bearer $(cat {operator})"')
-    if HAS_LEDGER:
-        settle = f"settle {stage.management_url} --once {trusting} {operator}"
-        _step(
-            "Settle them", *(f"{tollhouse} ledger --db {ledger} {x}" for x in (settle, "balances"))
-        )
-    _step("Open the Explorer in a browser", f"{tollhouse} explore {stage.url} {trusting} {payer}")
-    _step(
+    step("Be refused, then pay", call, f"{call} -H 'X-Billing-Approved: {price_text(5000)}'")
+    if accounts_url:
+        payment = shlex.quote(json.dumps({"account": PAYER, "credits": 500_000}))
+        headers = f'-H "Authorization: Bearer $(cat {shop})" -H "Idempotency-Key: payment-2"'
+        step("Top up", f"curl -s {accounts_url}/v1/topups {headers} -d {payment}")
+        step("See every balance", f"{tollhouse} ledger --db {ledger} balances")
+    else:
+        feed = f"{stage.management_url}/api/v1/api-fees"
+        step("Pull the fees", f'{curl} {feed} -H "Authorization: Bearer $(cat {operator})"')
+    step("Open the Explorer in a browser", f"{tollhouse} explore {stage.url} {trusting} {payer}")
+    step(
         "Give an MCP host this command",
         f"{tollhouse} mcp {stage.url} --max-price 5000 --budget 50000 {trusting} {payer}",
     )
+    if accounts_url:
+        step("Open the account page, and sign in as the payer or the developer", accounts_url)
     click.echo("\nServing until Ctrl-C.")

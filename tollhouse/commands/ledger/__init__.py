@@ -12,7 +12,7 @@ def _groups() -> Iterator[click.Group]:
     """One by one, so that a top-up does not wait for the client library to load."""
     if not HAS_LEDGER:
         raise click.ClickException(f"the ledger needs an extra: {how_to_install('ledger')}")
-    for part in ("transfers", "reports", "api_keys", "settle"):
+    for part in ("transfers", "reports", "api_keys", "settle", "serve"):
         yield importlib.import_module(f"tollhouse.commands.ledger.{part}").group
 
 

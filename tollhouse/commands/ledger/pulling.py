@@ -69,7 +69,7 @@ def until_interrupted() -> Iterator[None]:
 
 class _Diagnostics(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        click.echo(printable(record.getMessage()), err=True)
+        click.echo(printable(self.format(record), keep="\n" if record.exc_info else ""), err=True)
 
 
 @contextmanager

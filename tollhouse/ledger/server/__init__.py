@@ -1,0 +1,1 @@
+"""The accounts API and the account page, which `tollhouse ledger serve` runs."""
