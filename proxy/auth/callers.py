@@ -7,6 +7,7 @@ from tollhouse.proxy.core.exchange import Request
 from tollhouse.proxy.core.messages import ApiKey
 from tollhouse.tokens.errors import BadToken
 from tollhouse.tokens.identity import bearer
+from tollhouse.wire.api_keys import MUCH_OF_A_SECRET
 from tollhouse.wire.headers import render
 
 _MOST_SUBPROTOCOLS = 8  # that are judged apart. The rest are judged as one.
@@ -63,6 +64,9 @@ async def authenticate(request: Request, app: App, tokens: Tokens) -> tuple[Call
         offered = [item.strip() for item in items if not tokens.must_withhold(item)]
         if offered:
             lines += b"Sec-WebSocket-Protocol: %b\r\n" % b", ".join(offered)
+    if MUCH_OF_A_SECRET.search(request.passed):  # many an SDK has its own header for an API key
+        passed = request.passed.splitlines(keepends=True)
+        request.passed = b"".join(line for line in passed if not MUCH_OF_A_SECRET.search(line))
     return caller, lines
 
 
