@@ -12,6 +12,7 @@ import msgspec
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from tollhouse.proxy.call.request_hash import RequestHash
+from tollhouse.proxy.core.caller import may_see
 from tollhouse.proxy.core.errors import CallerGone, Refusal
 from tollhouse.proxy.core.exchange import Reply, ReplyFilter, Request
 from tollhouse.proxy.core.hub import KeyStore
@@ -31,10 +32,19 @@ def is_key(sent: bytes) -> bool:
     return _KEY.fullmatch(sent) is not None
 
 
-class Key:
-    """One payer's key, as it is used on one app."""
+def refuse_several_keys(request: Request) -> None:
+    """Joined they would be another key, and each alone would be said not to be charged."""
+    if len(request.header_values(b"idempotency-key")) > 1:
+        raise Refusal(400, "bad_idempotency_key", "Idempotency-Key may be sent only once")
 
-    def __init__(self, sent: bytes, payer: str, app: str) -> None:
+
+class Key:
+    """One payer's key, as it is used on one app.
+
+    It is the same under all of the payer's API keys, so that a retry with a new one is not charged.
+    """
+
+    def __init__(self, sent: bytes, payer: str, app: str, api_key: str | None = None) -> None:
         if not is_key(sent):
             message = "Idempotency-Key must be 1 to 255 printable ASCII characters"
             raise Refusal(400, "bad_idempotency_key", message)
@@ -45,6 +55,7 @@ class Key:
             self.name.series, self.name.number = series.digest(), in_series[1]
         self._app = app
         self._payer = payer
+        self._api_key = api_key
 
     def claim_by(self, call_id: str, request_hash: RequestHash) -> Claim:
         return Claim(self.name, call_id, self.fingerprint(request_hash), self._app, self._payer)
@@ -75,7 +86,11 @@ class Key:
                 message = "this Idempotency-Key was used for another request"
                 raise Refusal(422, "idempotency_mismatch", message)
             if holder.answer is not None:
-                return self.unseal(holder.call_id, holder.answer)
+                kept = self.unseal(holder.call_id, holder.answer)
+                if may_see(self._api_key, kept.fee.api_key):
+                    return kept
+                message = "the call with this Idempotency-Key was not paid for with this API key"
+                raise Refusal(409, "idempotency_conflict", message)
         if holder.call_id == CLOSED:
             message = "this Idempotency-Key was confirmed as not charged: call with a new one"
             raise Refusal(409, "idempotency_closed", message)

@@ -8,6 +8,7 @@ from tollhouse.attestation.receipts import Receipt, response_hasher, sign_receip
 from tollhouse.manifest.metering.events import Framing, framing_of
 from tollhouse.proxy.call.relay import HELD_BYTES
 from tollhouse.proxy.call.request_hash import RequestHash, as_sent
+from tollhouse.proxy.core.caller import Caller, may_see
 from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.exchange import Reply, ReplyFilter, Request, send_json
 from tollhouse.proxy.core.hub import KeyStore
@@ -23,6 +24,8 @@ def _name(kind: str, payer: str, call_id: str) -> bytes:
 
 def _keep(kind: str, content: bytes, fee: Fee, recorder: FeeRecorder) -> None:
     name = _name(kind, fee.caller_sub, fee.call_id)
+    if fee.api_key:
+        content = b"%b\n%b" % (fee.api_key.encode(), content)  # which has no line break itself
     recorder.keep_receipt(Content(name, content, fee.app, fee.caller_sub))
 
 
@@ -110,19 +113,21 @@ class Receipting(ReplyFilter):
         return sign_receipt(receipt, self._leaf.key).encode()
 
 
-async def kept_for_payer(
-    store: KeyStore, kind: str, payer: str | None, call_id: str
-) -> bytes | None:
-    return await store.fetch_kept(_name(kind, payer, call_id), call_id) if payer else None
+async def kept_for(store: KeyStore, kind: str, caller: Caller, call_id: str) -> bytes | None:
+    if caller.payer is None:
+        return None
+    kept = await store.fetch_kept(_name(kind, caller.payer, call_id), call_id)
+    paid_by, _, content = (kept or b"").rpartition(b"\n")
+    return content if may_see(caller.api_key, paid_by.decode()) else None
 
 
-async def serve_receipt(call_id: str, payer: str | None, store: KeyStore, reply: Reply) -> None:
-    if not (receipt := await kept_for_payer(store, "receipt", payer, call_id)):
+async def serve_receipt(call_id: str, caller: Caller, store: KeyStore, reply: Reply) -> None:
+    if not (receipt := await kept_for(store, "receipt", caller, call_id)):
         raise Refusal(404, "no_receipt", "no receipt for that call is kept for this caller")
     await send_json(reply, {"receipt": receipt.decode()})
 
 
-async def serve_charge(call_id: str, payer: str | None, store: KeyStore, reply: Reply) -> None:
-    if not (charge := await kept_for_payer(store, "charge", payer, call_id)):
+async def serve_charge(call_id: str, caller: Caller, store: KeyStore, reply: Reply) -> None:
+    if not (charge := await kept_for(store, "charge", caller, call_id)):
         raise Refusal(404, "no_charge", "no charge for that call is kept for this caller")
     await send_json(reply, msgspec.Raw(charge))

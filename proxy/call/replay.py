@@ -33,7 +33,7 @@ async def replay_if_paid(
     approval = approval_of(request)
     if request.websocket or (price and refused and not approval):
         return False
-    key = Key(sent_key, payer, app.name)
+    key = Key(sent_key, payer, app.name, request.context.api_key)
     holder = await store.find_key(key.name)
     if holder and not holder.answer and refused and refused.code == PAYER_REFUSED:
         # The first call may hold the missing credit, and a 402 would say that nothing is charged.

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import nullcontext
 
 from tollhouse.manifest.price import Price
-from tollhouse.proxy.call.idempotency import Key, KeyedCall
+from tollhouse.proxy.call.idempotency import Key, KeyedCall, refuse_several_keys
 from tollhouse.proxy.call.metering import Metering
 from tollhouse.proxy.call.receipts import Receipting, keep_charge
 from tollhouse.proxy.call.relay import presented, relay
@@ -77,7 +77,9 @@ class Seller:
                     )
             reply = presented(request, reply)
             if sent_key is not None:
-                key = Key(sent_key, payer, app.name)
+                if b"," in sent_key:
+                    refuse_several_keys(request)
+                key = Key(sent_key, payer, app.name, context.api_key)
                 # Set first: the hub may grant a claim whose call is cancelled before it hears so.
                 keyed = KeyedCall(reply, request, key, call_id, request_hash, self._kept_bytes)
                 self._recorder.keyed_calls.add(call_id)

@@ -26,3 +26,8 @@ class Caller(msgspec.Struct, gc=False):
     cannot_pay: str = ""  # why the payer's token may not spend
     api_key: str | None = None  # the id of the key that names the payer
     key_fault: KeyFault | None = None  # why the key that was sent names nobody
+
+
+def may_see(api_key: str | None, paid_by: str | None) -> bool:
+    """Of its payer's calls, a token may see all, and an API key those that it paid for."""
+    return api_key is None or api_key == paid_by

@@ -14,7 +14,7 @@ from mypy_extensions import mypyc_attr
 
 from tollhouse.manifest.price import Price
 from tollhouse.proxy.core.errors import Refusal, bad_request, body_too_large
-from tollhouse.proxy.core.holds import Holds
+from tollhouse.proxy.core.holds import CAP_MARK, Holds
 from tollhouse.proxy.core.leaf import Leaf
 from tollhouse.proxy.core.logs import RequestRecord
 from tollhouse.proxy.core.shares.usage import Owner
@@ -73,6 +73,11 @@ class Context:
         # Whose bytes these are: a connection or a sealed session. None if a gateway mixes them.
         self.sender = sender
         self.meter: Meter | None = None  # during the dispatch, if the price depends on the answer
+
+    @property
+    def party(self) -> str | None:
+        """Whose calls may share a connection or a session. Each API key may be another person's."""
+        return CAP_MARK + self.api_key if self.api_key else self.payer
 
 
 class BodyStream(Protocol):

@@ -155,7 +155,7 @@ class Front:
         if request.method != "POST":
             raise method_not_allowed("POST")
         caller, _ = await authenticate(request, site.app, self._tokens)
-        await self._charges.serve(site.app.name, caller.payer, request, reply)
+        await self._charges.serve(site.app.name, caller, request, reply)
 
     async def _serve_reserved(self, site: Site, key: str, request: Request, reply: Reply) -> None:
         folder, _, call_id = key.rpartition("/")
@@ -166,7 +166,7 @@ class Front:
             raise method_not_allowed("GET", "HEAD")
         if serve:
             caller, _ = await authenticate(request, site.app, self._tokens)
-            await serve(call_id, caller.payer, self._services.keys, reply)
+            await serve(call_id, caller, self._services.keys, reply)
         else:
             store = await attest.store_header(self._services)
             await reply.send(200, [JSON, NO_STORE, store], site.app.served_manifest)

@@ -54,7 +54,7 @@ class Pool:
 
     async def send(self, request: Request, header_lines: bytes) -> Answer:
         context = request.context
-        connection = self._idle.take(context.sender, context.payer) or await self._connect()
+        connection = self._idle.take(context.sender, context.party) or await self._connect()
         try:
             await connection.begin(request, header_lines)
             if connection.fault:
@@ -119,7 +119,7 @@ class Pool:
                 if not self._checked_enough():
                     connection.check_for_leftovers(partial(self._note_verdict, kind))
                     return
-        self._idle.add_for(connection, request.context.sender, request.context.payer)
+        self._idle.add_for(connection, request.context.sender, request.context.party)
 
     def _checked_enough(self) -> bool:
         return len(self._reads_body) >= _KINDS_CHECKED

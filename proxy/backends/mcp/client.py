@@ -79,7 +79,7 @@ class McpClient:
                 return await channel.ask(lines, call_id, "tools/call", params, on_progress)
             context = request.context
             # Even one connection may carry strangers, so with no payer a session is for one call.
-            key = context.payer and (self, context.payer, context.asserted)
+            key = context.payer and (self, context.party, context.asserted)
             try:
                 return await self._call_in_session(key, channel, call_id, params, on_progress)
             except _NoHandshake:

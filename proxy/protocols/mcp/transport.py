@@ -96,7 +96,7 @@ def tool_headers(
     if meta.receipt:
         headers.append((b"X-Billing-Receipt", b"request"))
     if meta.idempotency_key is not None:
-        key = b"Idempotency-Key", meta.idempotency_key.encode()
+        key = b"Idempotency-Key", meta.idempotency_key.encode().strip(b" \t")  # as a header is
         in_header = request.fields.get(b"idempotency-key")
         if not is_well_formed(*key) or len(key[1]) > 255 or in_header not in (None, key[1]):
             reason = "must be up to 255 printable characters, and agree with any Idempotency-Key"

@@ -1,5 +1,7 @@
 """The manager holds an API key to its cap, its apps and its expiry."""
 
+import http.client
+import json
 import random
 import threading
 import time
@@ -182,9 +184,12 @@ def test_a_key_never_reaches_the_app_the_log_or_the_disk(manager):
             {"X-App-Auth": secret},
             {"X-App-Auth": f"Bearer {secret}"},
             {"Sec-WebSocket-Protocol": f"chat, key.{secret}"},
+            {"X-Api-Key": secret},  # where Anthropic's SDK puts it
+            {"Cookie": f"key={secret}", "Api-Key": secret, "Authorization": f"Bearer {secret}"},
         ):
-            assert manager.request("POST", "/free", headers).status == 200
+            assert manager.request("POST", "/free", {**headers, "X-Own": "thk_"}).status == 200
             assert secret not in str(manager.app.requests[-1].lines)
+            assert manager.app.requests[-1].header("x-own") == "thk_"
     assert pay(manager, good).status == 200
     manager.fees()
     for path in (manager.log_path, *manager.state_dir.glob("fees.db*")):
@@ -207,6 +212,51 @@ def test_an_exhausted_key_still_collects_the_answer_that_it_paid_for(manager):
     assert pay(manager, key, headers=once).status == 200
     assert pay(manager, key, headers=once).headers["Idempotent-Replayed"] == "true"
     assert len(manager.fees()) == 1
+
+
+def test_a_key_gets_nothing_of_a_call_that_it_did_not_pay_for(manager):
+    mine, spent, account = issue(manager), issue(manager, 0), mcp.bearer(manager)
+    for paid_by in (mine.bearer, account):
+        once = {"Idempotency-Key": Key().id}
+        question = json.dumps({"key": once["Idempotency-Key"]}).encode()
+        assert manager.pay(headers=paid_by | once).charged
+        for other in (issue(manager), spent):
+            repeat = pay(manager, other, headers=once)
+            assert (repeat.status, repeat.code) == (409, "idempotency_conflict")
+            said = manager.request("POST", "/__privasys/charges", other.bearer, question)
+            assert said.json() == {"state": "unknown"}
+        for entitled in (paid_by, account):
+            assert manager.pay(headers=entitled | once).headers["Idempotent-Replayed"] == "true"
+            said = manager.request("POST", "/__privasys/charges", entitled, question)
+            assert said.json()["credits"] == 5000
+    assert len(manager.fees()) == len(manager.app.requests) == 2
+
+
+@pytest.mark.parametrize("kind", ["receipts", "charges"])
+def test_a_streams_receipt_and_charge_are_for_its_own_key_and_its_account(manager, kind):
+    mine, other, account = issue(manager), issue(manager), mcp.bearer(manager)
+    for paid_by, statuses in ((mine.bearer, [200, 404, 200]), (account, [404, 404, 200])):
+        manager.app.script = streaming(go_on := threading.Event())
+        with manager.begin("/chat", paid_by | METERED | {"X-Billing-Receipt": "request"}) as sock:
+            (response := http.client.HTTPResponse(sock)).begin()
+            go_on.set()
+            response.read()
+        target = f"/__privasys/{kind}/{response.headers['X-Billing-Call-Id']}"
+        said = [manager.request("GET", target, who) for who in (mine.bearer, other.bearer, account)]
+        assert [each.status for each in said] == statuses
+        assert said[-1].json().keys() in ({"receipt"}, {"credits", "usage"})
+        assert mine.id.encode() not in said[-1].body
+
+
+def test_a_key_shares_no_connection_that_carried_a_body(manager):
+    callers = (issue(manager).bearer, issue(manager).bearer, mcp.bearer(manager))
+    for _ in range(6):
+        for number, caller in enumerate(callers):
+            assert manager.pay(f"/browse?{number}", caller).status == 200
+    targets = {}
+    for seen in manager.app.requests:
+        targets.setdefault(id(seen.sock), set()).add(seen.target)
+    assert {len(each) for each in targets.values()} == {1}
 
 
 def test_what_is_left_of_a_cap_is_exact_through_pulls_and_restarts(deploy):

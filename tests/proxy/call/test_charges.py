@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support import mcp
 from tests.support.manager import children_of, encode_request, eventually, read_response, tool
 from tests.support.metered import CHAT, FEE, RULE, answering, counts, price_of
 from tollhouse.wire.keys import new_series, series_key
@@ -105,6 +106,25 @@ def test_only_the_payer_learns_of_a_call_or_closes_a_key_and_only_at_its_app(man
     assert question(manager, key, sent, subject="stranger").json() == {"state": "not_charged"}
     nobody = manager.request("POST", PATH, body=json.dumps({"key": key}).encode())
     assert (nobody.status, nobody.code) == (403, "payer_required")
+
+
+def test_a_key_is_the_same_with_space_around_it(manager, key):
+    mcp.result_of(manager, meta=mcp.APPROVED | {"tollhouse/idempotency-key": f" {key} "})
+    assert len(manager.fees()) == 1
+    assert {state(manager, each, just_now(manager)) for each in (key, f" {key} ")} == {"charged"}
+
+
+def test_a_key_that_is_sent_twice_is_refused(manager, key):
+    twice = [*manager.approval().items(), *[("Idempotency-Key", key)] * 2]
+    assert manager.request("POST", "/browse", twice, b"{}").code == "bad_idempotency_key"
+    assert pay(manager, f"{key}, {key}").charged
+
+
+def test_a_token_that_may_not_pay_closes_no_key(deploy):
+    manager = deploy(auth={"pay_scope": "pay"})
+    assert state(manager, "order-17", just_now(manager)) == "unknown"
+    may_pay = mcp.bearer(manager, scope="pay")
+    assert manager.pay(headers={"Idempotency-Key": "order-17", **may_pay}).charged
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.api_keys import issue
 from tests.support.manager import eventually
 from tests.support.mcp import APPROVED, Exchange, bearer, refusal, result_of, tool_call
 from tests.support.scripted_mcp import ScriptedServer, respond
@@ -98,3 +99,12 @@ def test_an_idle_session_expires_and_a_busy_one_does_not(deploy):
     go_on.set()
     assert "isError" not in busy.result()
     eventually(lambda: not server.sessions)
+
+
+def test_each_api_key_has_a_session_apart_from_its_accounts(deploy):
+    server = ScriptedServer(manager := deploy(manifest=MANIFEST))
+    callers = (issue(manager).bearer, issue(manager).bearer, bearer(manager))
+    for caller in callers * 2:
+        assert "isError" not in result_of(manager, headers=caller)
+    used = [call.header("mcp-session-id") for call in server.calls]
+    assert used[:3] == used[3:] and len(set(used)) == 3
