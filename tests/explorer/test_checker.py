@@ -10,6 +10,10 @@ from tollhouse.explorer.validator import check
 
 CAT = {"properties": {"kind": {"const": "cat"}, "a": {"maximum": 9}, "b": {"type": "null"}}}
 DOG = {"properties": {"kind": {"const": "dog"}}}
+NESTED_NAMES = {
+    "$schema": "http://json-schema.org/draft-07/schema#",
+    "properties": {"name": {"pattern": r"\p{L}"}, "in": {"$ref": "#"}},
+}
 
 
 @pytest.mark.parametrize(
@@ -19,6 +23,13 @@ DOG = {"properties": {"kind": {"const": "dog"}}}
         ({"type": "integer", "multipleOf": 0.1}, 3.0, {}),
         ({"multipleOf": 0.01}, 0.07, {}),
         ({"enum": ["Köln", 1.5]}, 2, {(): 'Must be "Köln" or 1.5.'}),
+        ({"pattern": r"^\p{L}+(?<n>\d)$"}, "Köln1", {}),
+        ({"pattern": r"^\p{Lu}"}, "köln", {(): r"Must match ^\p{Lu}"}),
+        ({"pattern": "^a$"}, "a\n", {(): "Must match ^a$"}),
+        ({"pattern": r"(?i)^(?P<n>a)\-\Z"}, "A-", {}),
+        ({"pattern": "(?P<n>a)"}, "b", {(): "Must match (?P<n>a)"}),
+        ({"pattern": "a"}, 1, {}),
+        (NESTED_NAMES, {"in": {"name": "1"}}, {("in", "name"): r"Must match \p{L}"}),
         ({"format": "date"}, "2027-02-30", {(): "Must be a valid date."}),
         ({"required": ["a", "b"]}, {}, dict.fromkeys([("a",), ("b",)], "This is required.")),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, 1, {(): "Must be text or null."}),

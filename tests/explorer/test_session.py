@@ -1,12 +1,17 @@
 """The terms on which the process calls, and the bounds on what it keeps."""
 
+import asyncio
 import threading
+import tracemalloc
 
 import pytest
+from cryptography.hazmat.primitives.serialization import Encoding
 
 from tests.support.explorer import finished, order_for
+from tests.support.stand_in import Enclave, StandIn
 from tollhouse import AsyncClient, BadRequest
 from tollhouse.explorer import session as bounds
+from tollhouse.explorer.answer import Answer
 from tollhouse.explorer.session import Session
 from tollhouse.explorer.tab import Tab
 
@@ -38,6 +43,56 @@ async def test_a_call_is_sent_only_on_the_terms_that_were_shown(manager, session
 async def test_an_order_from_another_list_is_refused(session, changes):
     with pytest.raises(BadRequest, match="replaced"):
         session.place(order_for(session, "browse", **changes))
+
+
+@pytest.mark.parametrize("credits", [5000, 9000, 0], ids=["same price", "dearer", "free"])
+async def test_nothing_goes_to_an_image_that_replaced_the_one_shown(tmp_path, credits):
+    """The idle connection still proves the old image, so the call learns of it on the way."""
+    enclave, ca = Enclave(), tmp_path / "ca.crt"
+    enclave.load(credits and 5000)
+    ca.write_bytes(enclave.authority.certificate.public_bytes(Encoding.PEM))
+    with StandIn(enclave) as server:
+        trust = {"ca": ca, "allow_simulated": True, "token": "token"}
+        async with AsyncClient(server.url, **trust) as client, Session(client, 10**6) as session:
+            enclave.load(credits)
+            digest = b"\xd2" * 32
+            enclave.leaf = enclave.issue(digest=digest, image_ref=f"r/b@sha256:{digest.hex()}")
+            call = (await asyncio.wait_for(finished(session, "browse"), 10)).document()
+            assert "/browse" not in [path for _, path, *_ in server.requests]
+            assert "has been replaced" in call["note"] and not call["doubt"]
+            assert session.totals()["remaining"] == 10**6
+
+
+@pytest.mark.parametrize("media", [b"text/plain; charset*=a%00b''c", b"a/b; c*0=1; c*=2", b"\xff/"])
+async def test_no_content_type_keeps_a_call_from_ending(manager, session, media):
+    manager.app.script = lambda seen: seen.answer(200, b"words", [(b"Content-Type", media)])
+    call = await finished(session, "browse")
+    assert (call.stage, call.answer.text, call.fee.credits) == ("done", "words", 5000)
+
+
+async def test_a_fault_of_our_own_ends_the_call_with_its_fee(session, monkeypatch):
+    monkeypatch.setattr(Answer, "end", lambda _: 1 / 0)
+    call = await finished(session, "browse")
+    assert (call.stage, call.fee.credits, session.totals()["spent"]) == ("failed", 5000, 5000)
+
+
+@pytest.mark.parametrize(
+    ("media", "body"),
+    [
+        ("application/json", b"[%b0]" % (b"{}," * 10**6)),
+        ("text/event-stream", b"data:[%b0]\n\n" % (b"[]," * 10**6)),
+    ],
+    ids=["json", "event"],
+)
+def test_reading_an_answer_takes_memory_in_proportion_to_it(media, body):
+    tracemalloc.start()
+    try:
+        answer = Answer(media)
+        answer.add(body)
+        answer.end()
+        assert tracemalloc.get_traced_memory()[1] < 10 * len(body)
+    finally:
+        tracemalloc.stop()
 
 
 async def test_the_budget_holds_and_a_whole_answer_is_never_bought_again(manager, session):

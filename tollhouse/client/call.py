@@ -1,6 +1,6 @@
 """The flow of every call, on either transport: price, consent, key, send, settle."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import partial
 
 import msgspec
@@ -80,11 +80,14 @@ class Call:
         self.approved: Offer | None = None  # the latest, however the call then ended
         # For another program's request: an MCP message can approve its own price, past any budget.
         self.refuses_mcp = False
+        # Sees each lease before anything is sent on it, and raises if the call must not go there.
+        self.vet: Callable[[Lease], None] | None = None
+        self._refused_unrun = False  # of the latest attempt
 
     @property
     def sent_key(self) -> str | None:
         """The key under which to repeat an approved call that the app may have got."""
-        return self._key if self._sent and self.approved else None
+        return self._key if self._sent and self.approved and not self._refused_unrun else None
 
     async def run(self) -> AsyncStream:
         try:
@@ -121,6 +124,7 @@ class Call:
                 return self._stream(lease, head, checker)
             # The app has been replaced. The approval stands if the next lease proves its price.
             lease.release()
+            self._refused_unrun = True
             if self._message.body_taken:
                 raise ConnectionFailed(
                     "the app was replaced, and a streamed body cannot be sent again; "
@@ -134,6 +138,8 @@ class Call:
         for _ in range(ATTEMPTS):
             lease = await self._caller.transport.acquire()
             try:
+                if self.vet:
+                    self.vet(lease)
                 offer = self._offer(lease)
                 own = "authorization" in self._message.names
                 authorization = b"" if own else await authorization_line(self._caller.token)
@@ -224,7 +230,7 @@ class Call:
     async def _send(
         self, lease: Lease, request: Request, checker: ReceiptChecker | None
     ) -> AnswerHead:
-        self._sent = lease.store, now()
+        self._sent, self._refused_unrun = (lease.store, now()), False
         if self._key and not self._own_key:
             self._caller.asker.note_retry(self._key, self._payer, lease.store)
         try:

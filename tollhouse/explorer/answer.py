@@ -3,27 +3,25 @@
 import codecs
 import itertools
 import mimetypes
-from email.message import Message
+import re
 
 from tollhouse.explorer.contents import PLAYABLE, Media, decoded, media_in, words_in
 from tollhouse.explorer.listing import Document
 from tollhouse.wire.events import EventReader
-from tollhouse.wire.sizes import MIB
 
 SHOWN_CHARACTERS = 200_000  # the rest can be saved
 MAX_MEDIA = 20
-_PARSED_BYTES = 32 * MIB
 _EVENTS, _LINES = "text/event-stream", ("application/x-ndjson", "application/jsonl")
 _BINARY = ("application/pdf", "application/zip", "image/", "audio/", "video/", "font/")
-_CHARSETS = ("iso-8859-1", "windows-1252", "utf-16")  # besides UTF-8
+_TYPE = re.compile(r"[a-z0-9.+_-]{1,30}/[a-z0-9.+_-]{1,100}")
+_CHARSET = re.compile(r'; ?charset="?(iso-8859-1|windows-1252|utf-16)\b')  # besides UTF-8
 _serials = itertools.count(1)
 
 
 class Answer:
     def __init__(self, content_type: str) -> None:
-        header = Message()
-        header["Content-Type"] = content_type.encode("ascii", "replace").decode()
-        self.type = header.get_content_type()[:100] if content_type else ""
+        named, charset = _TYPE.match(content_type.lower()), _CHARSET.search(content_type.lower())
+        self.type = named[0] if named else ""
         self.serial = next(_serials)
         self.body = bytearray()
         self.text = ""
@@ -31,8 +29,7 @@ class Answer:
         self.media: list[Media] = []
         self._is_text = not self.type.startswith(_BINARY) or self.type.endswith("+xml")
         self._clipped = self._ended = False
-        charset = header.get_content_charset("")
-        decoder = codecs.getincrementaldecoder(charset if charset in _CHARSETS else "utf-8-sig")
+        decoder = codecs.getincrementaldecoder(charset[1] if charset else "utf-8-sig")
         self._decoder = decoder("replace")
         self._events = EventReader()
         if self.type in _LINES:
@@ -56,7 +53,7 @@ class Answer:
         self._read_events(b"\n")  # the last line of JSON may lack its own
         if PLAYABLE.fullmatch(self.type):
             self.media = [(self.type, self.body)]
-        elif self._is_text and not self.prose and len(self.body) <= _PARSED_BYTES:
+        elif self._is_text and not self.prose:
             document = decoded(self.body)
             self._add_prose(words_in(document))
             self.media = list(itertools.islice(media_in(document), MAX_MEDIA))

@@ -16,7 +16,7 @@ from tollhouse.client.responses import PaymentRefused
 from tollhouse.client.streams import AsyncStream
 from tollhouse.explorer.answer import Answer
 from tollhouse.explorer.fee import Fee
-from tollhouse.explorer.listing import Document, Listing, Order, edition_of
+from tollhouse.explorer.listing import Document, Listing, Order, insist_on
 from tollhouse.explorer.refusals import explained, unexplained
 from tollhouse.wire.sizes import MIB
 
@@ -114,8 +114,8 @@ class Call:
         except PaymentRefused as error:
             self._status, self._note = error.status, explained(error.response, error.reason)
             self._maybe_sent, ending = False, "done"
-        except TollhouseError as error:
-            self._note = str(error)
+        except Exception as error:  # whatever it is, the call must end and its fee be shown
+            self._note = str(error) or repr(error)
             self._around.failed()
         if self._stream:
             self._enter("settling")
@@ -144,14 +144,14 @@ class Call:
 
     async def _open(self) -> AsyncStream:
         client, order = self._around.client, self.order
-        method, target, body, media = Listing(await client.attest()).request_for(order)
+        listing = Listing(await client.attest())
+        method, target, body, media = listing.request_for(order)
         # Under a key that the manager has lost, a retry would be a second purchase.
         if self._key and self.fee.credits and not await Fee.stands(client, self._key):
             raise BadRequest("the manager no longer knows this call, so it was not sent again")
 
         async def was_approved(offer: Offer) -> bool:
-            edition = offer.attestation and edition_of(offer.attestation)
-            return (offer.credits, edition) == (order.approved, order.edition)
+            return (offer.credits, offer.price) == (order.approved, listing.tool_for(order).price)
 
         call = client.new_call(
             method,
@@ -164,6 +164,8 @@ class Call:
                 "receipt": True,
             },
         )
+        # By itself, the client would follow the app to a new image that asks the same price.
+        call.vet = lambda lease: insist_on(order.edition, lease.attestation)
         self._enter("waiting")
         try:
             return await call.run()

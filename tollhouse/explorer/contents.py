@@ -6,14 +6,15 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import msgspec
-
 from tollhouse.manifest.pointers import steps
+from tollhouse.wire.sizes import MIB
+from tollhouse.wire.strict_json import read_outline
 
 Media = tuple[str, bytes | bytearray]  # its type, and itself
 
 # Those that hold no script. So SVG is not among them.
 PLAYABLE = re.compile(r"image/(png|jpeg|gif|webp|avif)|audio/[a-z0-9.+-]{1,40}")
+_PARSED_BYTES = 32 * MIB
 _DATA_URL = re.compile(r"data:([^;,]{1,60});base64,")
 _BY_FIRST_BYTES = {"iVBORw0KGgo": "image/png", "/9j/": "image/jpeg", "UklGR": "image/webp"}
 _WORDS_AT = [
@@ -28,10 +29,10 @@ _WORDS_AT = [
 
 
 def decoded(text: bytes | bytearray) -> Any:
-    """None if it is not JSON."""
+    """None if it is not JSON, or would be costly to read."""
     try:
-        return msgspec.json.decode(text)
-    except (ValueError, RecursionError):
+        return read_outline(bytes(text)) if len(text) <= _PARSED_BYTES else None
+    except ValueError:
         return None
 
 

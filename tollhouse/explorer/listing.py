@@ -14,6 +14,8 @@ from tollhouse.wire.strict_json import read_json
 
 Document = dict[str, Any]
 
+_REPLACED = "the app has been replaced since this page showed it"
+
 
 class Order(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """One call, with the terms that the person saw when they agreed to it."""
@@ -27,6 +29,11 @@ class Order(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 def edition_of(attestation: Attestation) -> str:
     """It changes with the image or the price list."""
     return f"{attestation.image_digest} {(attestation.manifest_hash or b'').hex()}"
+
+
+def insist_on(edition: str, attestation: Attestation | None) -> None:
+    if attestation is None or edition_of(attestation) != edition:
+        raise BadRequest(_REPLACED)
 
 
 def schema_text(tool: Tool) -> str:
@@ -49,7 +56,7 @@ class Listing:
 
     def tool_for(self, order: Order) -> Tool:
         if not (order.edition == self.edition and 0 <= order.tool < len(self._tools)):
-            raise BadRequest("the app has been replaced since this page showed it")
+            raise BadRequest(_REPLACED)
         return self._tools[order.tool]
 
     def request_for(self, order: Order) -> Invocation:

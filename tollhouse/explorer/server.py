@@ -151,4 +151,9 @@ async def _order(request: web.Request) -> Order:
 def _download(content: bytes | bytearray) -> web.Response:
     if not content:
         raise web.HTTPNotFound(text="There is nothing to save.")
-    return web.Response(body=bytes(content), content_type="application/octet-stream")
+
+    async def pieces() -> AsyncIterator[bytes]:  # so that no tab costs a copy of the whole
+        for start in range(0, len(content), MIB):
+            yield bytes(content[start : start + MIB])
+
+    return web.Response(body=pieces(), content_type="application/octet-stream")

@@ -6,15 +6,18 @@ of a process stops all such work, so this one ends when a check has had its shar
 
 import itertools
 import json
+import re
 import signal
 import sys
+from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
-from jsonschema import Draft202012Validator, FormatChecker
-from jsonschema.validators import validator_for
+from jsonschema import Draft202012Validator, FormatChecker, ValidationError
+from jsonschema.validators import extend, validator_for
 from referencing import Registry
 from referencing.exceptions import Unresolvable
+from regress import Regex, RegressError
 
 from tollhouse.explorer.complaints import complaints
 
@@ -29,7 +32,9 @@ def check(schema_text: str, arguments_text: str) -> dict[str, Any]:
     unchecked = None
     try:
         schema = _exact(schema_text)
-        kind = validator_for(schema, default=Draft202012Validator)
+        draft = validator_for(schema, default=Draft202012Validator)
+        kind = extend(draft, {"pattern": _pattern})  # type: ignore[no-untyped-call]
+        schema.pop("$schema", None)  # or a reference to the top would bring the plain draft back
         # Given a registry, even an empty one, it fetches nothing.
         validator = kind(schema, registry=Registry(), format_checker=_FORMATS)
         errors = validator.iter_errors(_exact(arguments_text))
@@ -40,9 +45,20 @@ def check(schema_text: str, arguments_text: str) -> dict[str, Any]:
     except RecursionError:
         unchecked = "its schema is nested too deeply, or refers only to itself"
     except Exception:  # what a malformed schema raises is not defined
-        unchecked = "its schema is malformed, or has a pattern that Python cannot read"
+        unchecked = "its schema is malformed, or has a pattern that cannot be read"
     listed = [{"path": path, "message": message} for path, message in problems]
     return {"problems": listed[:MAX_PROBLEMS], "unchecked": unchecked}
+
+
+def _pattern(_validator: Any, pattern: str, value: Any, _schema: Any) -> Iterator[ValidationError]:
+    """JSON Schema's patterns are ECMAScript's. Pydantic passes on those of Python too."""
+    if isinstance(value, str):
+        try:
+            matches = Regex(pattern, "u").find(value) is not None
+        except RegressError:
+            matches = re.search(pattern, value) is not None
+        if not matches:
+            yield ValidationError("it does not match")
 
 
 def _exact(text: str) -> Any:
