@@ -7,6 +7,7 @@ import argparse
 import multiprocessing
 import random
 import resource
+import socket
 import statistics
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from pathlib import Path
 
+import httpx
 import msgspec
 
 from bench import ledger_history
@@ -26,9 +28,13 @@ from bench.rig import CORES, Door, Rig, print_table
 from tests.ledger import postgres
 from tests.ledger.backlog import prefill
 from tests.ledger.feeds import raw_connection
+from tests.support.issuer import RunningIssuer
 from tests.support.manager import Manager
+from tollhouse.background import in_background
 from tollhouse.ledger import Ledger, read_page
 from tollhouse.ledger.feed import MAX_PAGE
+from tollhouse.ledger.server.running import Settings, serving
+from tollhouse.tokens.rules import Rules
 
 DATABASES = ("sqlite", "postgresql")
 MANAGER, ISSUER = "https://manager.example", "https://id.example"
@@ -184,9 +190,37 @@ def _milliseconds(work: Callable[[], object], repeats: int = 9) -> float:
     return statistics.median(times) * 1000
 
 
+@contextmanager
+def _routes(ledger: Ledger) -> Iterator[dict[str, Callable[[], object]]]:
+    """`ledger serve` on loopback, in this process, with a real token and one kept connection."""
+    issuer, listener = RunningIssuer(), socket.create_server(("127.0.0.1", 0))
+    place = {"manager": MANAGER, "issuer": issuer.url}
+    ledger.register("page", owner="page", replace=True, same_accounts=True, **place)
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1/account"
+
+    def get(subject: str, path: str = "") -> Callable[[], object]:
+        headers = {"Authorization": f"Bearer {issuer.token(subject)}"}
+        return lambda: http.get(url + path, headers=headers).raise_for_status()
+
+    payer, owner = ledger_history.BIG_PAYER, ledger_history.BIG_OWNER
+    year = "since=2026-01-01&until=2026-12-31"
+    server = serving(ledger, listener, Settings(Rules(issuer.url), None))
+    try:
+        with in_background(server), httpx.Client(timeout=60) as http:
+            yield {
+                "HTTP: balance": get(payer),
+                "HTTP: statement, newest 100 lines": get(payer, "/statement?newest_first=true"),
+                "HTTP: spending, 30 days": get(payer, "/spending?since=2026-12-02"),
+                "HTTP: earnings, a year by month": get(owner, f"/earnings?by=month&{year}"),
+                "HTTP: earnings, a year by tool and day": get(owner, f"/earnings?{year}"),
+            }
+    finally:
+        issuer.stop()
+
+
 def time_reports(location: str) -> dict[str, float]:
-    with Ledger(location, create=False) as ledger:
-        return {name: _milliseconds(report) for name, report in _reports(ledger).items()}
+    with Ledger(location, create=False) as ledger, _routes(ledger) as routes:
+        return {name: _milliseconds(work) for name, work in (_reports(ledger) | routes).items()}
 
 
 def reports(kind: str, fees: int) -> dict[str, float]:
