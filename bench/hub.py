@@ -9,6 +9,8 @@ from bench.kinds import kinds, prepaid
 from bench.rig import Rig, Run, cpu_seconds, print_table
 from tests.support.manager import Manager
 
+CONNECTIONS = 256  # as four workers would have, each with the front door's 64
+
 
 def by_thread(pid: int) -> Counter[str]:
     """Nanoseconds on a core."""
@@ -40,7 +42,7 @@ def main() -> None:
         manager = prepaid(rig.manager(workers=2))
         rows = [
             [name, *costs(manager, load, arguments.rounds)]
-            for name, load in kinds(rig, manager, seconds=2).items()
+            for name, load in kinds(rig, manager, 2, CONNECTIONS).items()
             if any(text in name for text in arguments.only)
         ]
     headings = ["Call", "Worker, CPU µs", "Hub", "Its busiest thread", "Workers to one hub core"]

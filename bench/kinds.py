@@ -28,9 +28,11 @@ def prepaid(manager: Manager) -> Manager:
     return manager
 
 
-def kinds(rig: Rig, manager: Manager, seconds: int) -> dict[str, Callable[[], Run]]:
+def kinds(
+    rig: Rig, manager: Manager, seconds: int, connections: int = 64
+) -> dict[str, Callable[[], Run]]:
     approved = manager.approval()
-    wrk = partial(rig.wrk, Door.of(manager), seconds=seconds, paid=True)
+    wrk = partial(rig.wrk, Door.of(manager), seconds=seconds, connections=connections, paid=True)
     plain = partial(wrk, "/browse", approved)
 
     def warmed(bearers: list[str]) -> str:

@@ -126,7 +126,7 @@ class Rig(contextlib.ExitStack):
             LOAD_CORE,
             f"""server {{
                 listen 127.0.0.1:{self.app_port} backlog=4096;
-                location / {{ {answer} }}
+                location / {{ add_header Series $http_series; {answer} }}
                 location = /chat {{ default_type application/json; return 200 '{CHAT_BODY}'; }}
                 location = /download {{ root {self.folder}; }}
                 # Proxying to itself makes nginx read the whole body before it answers.
@@ -287,10 +287,16 @@ def fresh_keys() -> str:
 
 
 def series_keys() -> str:
-    """Our client's series. wrk keeps nothing for a connection, so 1,024 take turns."""
+    """As our client takes and gives back its series. The app says which one an answer ends."""
     series, last = secrets.token_hex(14), secrets.token_hex(16)
-    key = f'string.format("th1_{series}%04x_%d_{last}", n % 1024, math.floor(n / 1024))'
-    return varying("Idempotency-Key", key)
+    return rf"""local idle, numbers = {{}}, {{}}
+        local function next_key()
+          local s = table.remove(idle) or #numbers + 1
+          numbers[s] = (numbers[s] or -1) + 1
+          return string.format("th1_{series}%04x_%d_{last}\r\nSeries: %d", s, numbers[s], s)
+        end
+        response = function(status, headers) idle[#idle + 1] = tonumber(headers["Series"]) end
+        {varying("Idempotency-Key", "next_key()")}"""
 
 
 def pull_all(manager: Manager, limit: int = 50_000) -> Iterator[dict[str, Any]]:
