@@ -1,17 +1,18 @@
-ARG BASE=python:3.13-slim
+ARG BASE=python:3.15-slim
 
 FROM ${BASE} AS build
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
+RUN apt-get update -qq && apt-get install -qq --no-install-recommends gcc libc6-dev
 WORKDIR /src
 COPY requirements.txt requirements-build.txt ./
-# The build backend is locked by hash too, and stays out of the final image with pip.
+# The build backend is locked by hash too, and stays out of the final image with pip and gcc.
 RUN python -m venv /opt/builder \
  && /opt/builder/bin/pip install -q --require-hashes --only-binary :all: -r requirements-build.txt \
  && python -m venv --without-pip /opt/tollhouse \
  && /opt/builder/bin/pip --python /opt/tollhouse/bin/python \
       install -q --require-hashes --only-binary :all: -r requirements.txt
 COPY . .
-RUN /opt/builder/bin/pip wheel -q --no-deps --no-build-isolation -w dist . \
+RUN TOLLHOUSE_COMPILE=1 /opt/builder/bin/pip wheel -q --no-deps --no-build-isolation -w dist . \
  && /opt/builder/bin/pip --python /opt/tollhouse/bin/python install -q --no-deps dist/*.whl
 
 FROM ${BASE}

@@ -126,6 +126,10 @@ def prove(stack: Stack, ledger: Path) -> None:
     print(stack.compose("run", "--rm", "-T", "example"), end="")
     stack.ca.write_text(stack.compose("exec", "-T", "manager", "cat", "/var/lib/tollhouse/ca.crt"))
     expect("app containers", len(stack.app_containers()), 1)
+    version = stack.compose("exec", "-T", "manager", "tollhouse", "--version").strip()
+    expect(f"{version} is compiled", "(compiled, " in version, True)
+    compilers = stack.compose("exec", "-T", "manager", "sh", "-c", "command -v gcc || true")
+    expect("compilers in the image", compilers.split(), [])
     payer = stack.token_file("payer")
     platform = stack.token_file("platform", "privasys-platform:billing")
     books = ["ledger", "--db", str(ledger)]

@@ -2,7 +2,7 @@
 #
 #   docker build -f deploy/example/Dockerfile -t example \
 #     --build-arg MANIFEST="$(tollhouse manifest label tollhouse/demo/privasys.json)" tollhouse/demo
-ARG BASE=python:3.13-slim
+ARG BASE=python:3.15-slim
 FROM ${BASE}
 ARG MANIFEST
 # An image without its label would be free to call.

@@ -63,7 +63,7 @@ def build_disk(
     tools = _tools(mirrors, cache)
     recipe = work / "recipe"
     _stage(recipe, files, mirrors)
-    _gather_wheels(recipe / "wheels", tools, work)
+    _gather_wheels(recipe / "wheels", tools)
 
     # Only mkosi itself: the tree's other Python packages are for its own interpreter.
     (work / "path").mkdir()
@@ -118,19 +118,19 @@ def _stage(recipe: Path, files: Mapping[str, bytes], mirrors: Mirrors) -> None:
         path.chmod(0o755 if path.suffix == ".chroot" else 0o644)
 
 
-def _gather_wheels(wheels: Path, tools: Path, work: Path) -> None:
+def _gather_wheels(wheels: Path, tools: Path) -> None:
     """With this machine's pip, and so its settings. The image's build has no network."""
     tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, GLIBC_MINOR + 1))]
-    run(
-        *(sys.executable, "-m", "pip", "download", "--quiet", "--disable-pip-version-check"),
-        *("--require-hashes", "--no-deps", "--only-binary", ":all:", "--python-version", PYTHON),
-        *(f"--platform={tag}_x86_64" for tag in tags),
-        *("-r", PROJECT / "requirements.txt", "--dest", wheels),
-    )
-    # By way of an sdist, since a wheel built in place keeps modules that have been deleted.
-    build = (sys.executable, "-m", "build", "-qq", "--no-isolation", "--outdir", work / "dist")
-    run(*build, PROJECT, TOLLHOUSE_COMPILE="0")
-    for wheel in (*work.glob("dist/*.whl"), *tools.glob("usr/share/python-wheels/pip-*.whl")):
+    for lock, folder in ("requirements.txt", wheels), ("requirements-build.txt", wheels / "build"):
+        run(
+            *(sys.executable, "-m", "pip", "download", "--quiet", "--disable-pip-version-check"),
+            *("--require-hashes", "--no-deps", "--only-binary", ":all:"),
+            *("--python-version", PYTHON, *(f"--platform={tag}_x86_64" for tag in tags)),
+            *("-r", PROJECT / lock, "--dest", folder),
+        )
+    build = (sys.executable, "-m", "build", "-qq", "--no-isolation", "--sdist")
+    run(*build, "--outdir", wheels, PROJECT)
+    for wheel in tools.glob("usr/share/python-wheels/pip-*.whl"):
         shutil.copy(wheel, wheels)
 
 
@@ -141,4 +141,4 @@ def _versions(made: Path, tools: Path) -> str:
     python = [f"python {line}" for line in frozen.splitlines(keepends=True)]
     query = ("dpkg-query", f"--admindir={tools}/var/lib/dpkg", "--show", "--showformat")
     used = run(*query, "tool ${Package} ${Version}\n", capture=True)
-    return "".join([*sorted(image), *python, used])
+    return "".join([*sorted(image), *python, (made / "build.txt").read_text(), used])
