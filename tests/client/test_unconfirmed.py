@@ -144,6 +144,25 @@ def test_a_call_that_died_with_its_manager(deploy, settings, budget, store_is_lo
         assert (client.charge_for(key).state, budget.remaining) == expected
 
 
+def test_a_retry_at_another_store_needs_credits_of_its_own(deploy, settings):
+    manager, budget = deploy(), Budget(15_000)
+    with contextlib.closing(CuttableRelay(manager.port)) as relay:
+        usual = {"consent": Consent(budget=budget), "connect_to": relay.address}
+        with Client(manager.url, **settings(manager, **usual)) as client:
+            confirmed, unconfirmed = (lose_call(manager, relay, client, 200) for _ in range(2))
+            assert client.charge_for(confirmed, wait=30).state == "charged"
+            eventually(lambda: len(manager.fees()) == 2)
+            manager.stop()
+            for file in manager.state_dir.glob("fees.db*"):
+                file.unlink()
+            manager.start().app.reset()
+            assert not client.call("browse", idempotency_key=unconfirmed).replayed
+            assert budget.remaining == 0
+            with pytest.raises(ConsentRefused):
+                client.call("browse", idempotency_key=confirmed)
+    assert (len(manager.fees()), budget.remaining) == (1, 0)
+
+
 def test_a_gateway_cannot_spend_a_request_that_it_held_back(manager, budget):
     held = []
     with Gateway(manager) as gateway:

@@ -143,10 +143,10 @@ class Call:
                 offer = self._offer(lease)
                 own = "authorization" in self._message.names
                 authorization = b"" if own else await authorization_line(self._caller.token)
-                self._withdraw_if_changed(offer, authorization)
+                self._withdraw_if_changed(offer, authorization, lease.store)
                 unapproved = None if self._hold else offer
                 if unapproved and (not self._consent.ask or self._may_be_exempt(unapproved)):
-                    await self._approve(unapproved)
+                    await self._approve(unapproved, lease.store)
                     unapproved = None
                 if not unapproved:
                     lines = authorization + self._payment_lines()
@@ -158,7 +158,7 @@ class Call:
                 raise
             lease.release()
             if unapproved:  # a person may take minutes, so no connection waits for the answer
-                await self._approve(unapproved)
+                await self._approve(unapproved, lease.store)
         raise ConnectionFailed(f"the price or the connection changed {ATTEMPTS} times in a row")
 
     def _offer(self, lease: Lease) -> Offer | None:
@@ -178,13 +178,13 @@ class Call:
         tool, price = route.priced, route.price_for(message.method)
         return Offer(tool, price.most, lease.attestation) if tool and price else None
 
-    async def _approve(self, offer: Offer) -> None:
+    async def _approve(self, offer: Offer, store: str) -> None:
         if self._key is None:
             self._own_key = self._caller.idle_series.take()
             self._key = self._own_key.text
         call = self._caller.origin, self._message.method, self._message.target, self._key
         try:
-            self._hold = await self._consent.approve(offer, (*call, self._payer))
+            self._hold = await self._consent.approve(offer, (*call, self._payer), store)
             self.approved = offer
         except ConsentRefused:
             if not self._may_be_exempt(offer):
@@ -195,10 +195,11 @@ class Call:
         price = offer.tool.price
         return WALLET_PROOF in self._message.names and price is not None and price.free_for_wallet
 
-    def _withdraw_if_changed(self, offer: Offer | None, authorization: bytes) -> None:
-        """An approval is for one price and one payer."""
+    def _withdraw_if_changed(self, offer: Offer | None, authorization: bytes, store: str) -> None:
+        """An approval is for one price and one payer, and a retry's for one store."""
         payer = payer_of(authorization, self._headers) if offer else None
-        same_terms = offer and self._hold and offer.same_terms(self._hold.offer)
+        hold = self._hold
+        same_terms = offer and hold and offer.same_terms(hold.offer) and hold.move_to(store)
         if not (same_terms and payer == self._payer):
             self._withdraw()
         self._payer = payer

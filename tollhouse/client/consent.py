@@ -87,10 +87,10 @@ class Budget:
         with self._lock:
             earlier = self._retriable.pop(call, None)
             if earlier and earlier._since > oldest:
-                hold.earlier = self._unconfirmed.pop(earlier)
+                hold.earlier, hold._is_retry = self._unconfirmed.pop(earlier), True
                 hold._since, hold._reserved = earlier._since, earlier._reserved
             elif call in self._paid and self._paid[call][0] > oldest:
-                hold._since = self._paid[call][0]
+                hold._since, hold._is_retry = self._paid[call][0], True
             elif credits > (left := self.limit - self._spent - self._reserved):
                 raise _refused(hold.offer, f"the budget has only {left} left", over_budget=True)
             else:
@@ -127,16 +127,28 @@ class Budget:
 class Hold:
     """The approval of one call, and its credits in the budget. The first ending counts."""
 
-    def __init__(self, offer: Offer, budget: Budget | None, call: Hashable) -> None:
+    def __init__(self, offer: Offer, budget: Budget | None, call: Hashable, store: str) -> None:
         self.offer = offer
         self.earlier: Doubt | None = None  # of a retry that took over that attempt's credits
         self._budget = budget
-        self._call = (call, offer.credits)
+        self._name = call
+        self._store = store  # of keys. Another knows nothing of this call, and charges a retry.
+        self._is_retry = False  # so it counts on credits that were set aside at that store
         self._since = time.time()
         self._reserved = 0
         self._ended = False
         if budget:
             budget._reserve(self)
+
+    @property
+    def _call(self) -> Hashable:
+        return self._name, self.offer.credits, self._store
+
+    def move_to(self, store: str) -> bool:
+        """Before a request is sent there. Returns whether this approval covers it."""
+        if not self._is_retry:
+            self._store = store
+        return store == self._store
 
     @property
     def unconfirmed(self) -> bool:
@@ -186,13 +198,13 @@ class Consent:
         if self.budget is not None and not isinstance(self.budget, Budget):
             raise BadRequest("budget must be a Budget, such as Budget(100_000)")
 
-    async def approve(self, offer: Offer, call: Hashable) -> Hold:
+    async def approve(self, offer: Offer, call: Hashable, store: str = "") -> Hold:
         """Raises ConsentRefused. `call` is the same for retries of one call."""
         if self.max_price is None and self.budget is None and self.ask is None:
             raise _refused(offer, "no consent to pay was given")
         if self.max_price is not None and offer.credits > self.max_price:
             raise _refused(offer, f"the most allowed is {self.max_price}")
-        hold = Hold(offer, self.budget, call)
+        hold = Hold(offer, self.budget, call, store)
         try:
             if self.ask is not None and await _answer(self.ask, offer) is not True:
                 raise _refused(offer, "it was declined")
