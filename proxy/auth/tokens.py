@@ -12,6 +12,7 @@ from tollhouse.proxy.auth.mcp_audiences import mcp_hosts
 from tollhouse.proxy.config.settings import Auth
 from tollhouse.proxy.core.caller import Claims, KeyFault
 from tollhouse.proxy.core.messages import ApiKey
+from tollhouse.proxy.core.together import Together
 from tollhouse.tokens.errors import BadToken
 from tollhouse.tokens.identity import (
     Identity,
@@ -29,6 +30,8 @@ _PLATFORM_AUDIENCES = ("privasys-platform", "privasys-platform-test")
 _MOST_SEGMENTS = 16  # in a value that is looked through for tokens
 _SEGMENT = re.compile(rb"\.(e[A-Za-z0-9_-]{10,})")  # base64url of JSON, after a dot
 _MAX_CACHED_TOKEN_BYTES = 4 * KIB
+# Anyone can make up API keys, and every keyed call waits for the hub, which has to look them up.
+_LOOKUP_GAP_SECONDS = 0.02
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,14 +61,14 @@ class Tokens:
         auth: Auth,
         capacity: int,
         refresh: Callable[[], Awaitable[None]],
-        find_api_key: Callable[[str], Awaitable[ApiKey | None]],
+        find_api_keys: Callable[[list[str]], Awaitable[list[ApiKey | None]]],
     ) -> None:
         self.keys = KeySet(refresh)
         self.wrong_audience = wrong_audience(auth)
         self._lacks_scope = f"the token lacks the scope {auth.pay_scope}, which paying needs"
         self._auth = auth
         self._capacity = capacity
-        self._find_api_key = find_api_key
+        self._api_keys = Together(find_api_keys, _LOOKUP_GAP_SECONDS)
         self._verified: dict[bytes, Token] = {}
         self._forgettings = 0
         self._server_paths: dict[str, str] = {}
@@ -101,7 +104,7 @@ class Tokens:
             return found
         forgettings = self._forgettings
         if MUCH_OF_A_SECRET.match(token):
-            found = _as_token(await self._find_api_key(hash_of(token)))
+            found = _as_token(await self._api_keys.ask(hash_of(token)))
         else:
             found = self._judge(await identify(token, self.keys, self._auth))
         if len(token) <= _MAX_CACHED_TOKEN_BYTES and forgettings == self._forgettings:

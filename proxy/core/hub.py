@@ -101,7 +101,7 @@ class HubControl(Protocol):
     async def refresh_keys(self, name: str) -> None:
         """Fetches the signing keys of the "issuer" or the "wallet" provider, if that is due."""
 
-    async def find_api_key(self, key_hash: str) -> ApiKey | None: ...
+    async def find_api_keys(self, hashes: list[str]) -> list[ApiKey | None]: ...
 
     async def configured(self, name: str, instance: str) -> None:
         """That start of that app has accepted its owner's configuration."""

@@ -21,7 +21,6 @@ class Prepayment:
         self._store = store
         self._required = required
         self._reader = balances.Reader(store.issuer, secrets.token_hex(8))
-        self._find = partial(balances.find_api_keys, issuer=store.issuer)
         self._changing = asyncio.Lock()
 
     async def enforce(self) -> None:
@@ -34,8 +33,9 @@ class Prepayment:
     async def describe(self, blocked: int = 0) -> Copy:
         return await self._store.read(lambda db: balances.describe(db, self._reader, blocked))
 
-    async def find_api_key(self, key_hash: str) -> ApiKey | None:
-        return await self._store.read_together(self._find, key_hash)
+    async def find_api_keys(self, hashes: list[str]) -> list[ApiKey | None]:
+        issuer = self._reader.issuer
+        return await self._store.read(lambda db: balances.find_api_keys(db, hashes, issuer))
 
     async def update(self, update: Update) -> None:
         """Once it returns, no worker admits a call on a figure or a key that this replaces."""

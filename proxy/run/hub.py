@@ -67,7 +67,7 @@ class Hub:
             config.auth,
             limits.cached_tokens,
             partial(self.refresh_keys, "issuer"),
-            self.find_api_key,
+            self.find_api_keys,
         )
         self._billing = BillingRoutes(store, self.workers)
         self._prepayment = Prepayment(store, config.fees.prepaid, self.workers.forget_api_keys)
@@ -127,8 +127,8 @@ class Hub:
     async def refresh_keys(self, name: str) -> None:
         await self._key_sources[name].refresh()
 
-    async def find_api_key(self, key_hash: str) -> ApiKey | None:
-        return await self._prepayment.find_api_key(key_hash)
+    async def find_api_keys(self, hashes: list[str]) -> list[ApiKey | None]:
+        return await self._prepayment.find_api_keys(hashes)
 
     async def configured(self, name: str, instance: str) -> None:
         await finish(self.launcher.configured(name, instance))

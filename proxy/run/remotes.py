@@ -47,7 +47,7 @@ class RemoteBorrower(Remote):
 
 class RemoteHubControl(Remote):
     refresh_keys = ask(HubControl.refresh_keys)
-    find_api_key = ask(HubControl.find_api_key)
+    find_api_keys = ask(HubControl.find_api_keys)
     configured = ask(HubControl.configured)
     boot_log = ask(HubControl.boot_log)
     release = ask(HubControl.release)

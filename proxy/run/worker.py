@@ -39,7 +39,7 @@ class Worker:
             config.auth,
             config.limits.cached_tokens,
             partial(hub.refresh_keys, "issuer"),
-            hub.find_api_key,
+            hub.find_api_keys,
         )
         self._wallet_keys = KeySet(partial(hub.refresh_keys, "wallet"))
         wallet_keys = self._wallet_keys if config.auth.wallet_provider else None

@@ -157,6 +157,16 @@ def test_a_guess_that_has_only_a_keys_id_is_unknown(manager):
         assert reason(manager.pay(headers={"Authorization": f"Bearer {sent}"})) == "key_unknown"
 
 
+def test_among_made_up_keys_each_good_one_names_its_own_payer(manager):
+    good = [Key(subject=f"payer-{number}") for number in range(10)]
+    tell(manager, [item for key in good for item in key.figure.items()], default=10**6)
+    keys = [key for each in good for key in (Key(), each, Key())]
+    with ThreadPoolExecutor(15) as pool:
+        assert list(pool.map(lambda key: pay(manager, key).status, keys)) == [402, 200, 402] * 10
+    paid = {fee["api_key"]: fee["caller_sub"] for fee in manager.fees()}
+    assert paid == {key.id: f"payer-{number}" for number, key in enumerate(good)}
+
+
 def test_nobody_else_pays_in_place_of_a_refused_key(manager):
     tell(manager, payer=10**9)
     claims = {"aud": f"app:{APP_ID}", "typ": "at+jwt", "act": {"client_id": "agent"}}
@@ -172,7 +182,9 @@ def test_a_key_signs_its_payer_in_and_carries_no_role(manager):
     assert len({seen.header("x-tollhouse-caller") for seen in manager.app.requests}) == 1
     assert manager.request("POST", "/owners", mcp.bearer(manager)).status == 200
     assert "carries no role" in manager.request("POST", "/owners", key.bearer).json()["error"]
-    assert manager.admin("GET", "/api/v1/api-fees", token=key.secret).status == 401
+    for secret in (key.secret, Key().secret):
+        refused = manager.admin("GET", "/api/v1/api-fees", token=secret)
+        assert refused.status == 401 and "carries no role" in refused.json()["error"]
 
 
 def test_a_key_never_reaches_the_app_the_log_or_the_disk(manager):
