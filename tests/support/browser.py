@@ -7,11 +7,14 @@ from playwright.sync_api import sync_playwright
 
 from tests.support.shared import unavailable
 
+# The first has no window to furnish, so it opens a page for a third of the work.
+PROGRAMS = "chromium-headless-shell", "chromium", "chromium-browser"
+
 
 @contextlib.contextmanager
 def chromium():
     """Keep it to one module: while it is open, no async test can run."""
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+    if not (program := next(filter(None, map(shutil.which, PROGRAMS)), None)):
         unavailable("chromium is not on PATH")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program)

@@ -34,11 +34,12 @@ MANIFEST = {"tools": [tool("browse", 5000), tool("api_browse", 5000, "/api/brows
 
 
 def eventually(condition, seconds=30):
-    """The first true value of `condition()`."""
-    deadline = time.monotonic() + seconds
+    """The first true value of `condition()`. It asks ever less often, to leave others the CPU."""
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < seconds, "the condition never held"
+        time.sleep(min(max(0.02, waited / 20), 0.25))
     return value
 
 
