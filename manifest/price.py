@@ -28,7 +28,8 @@ class Meter:
         return {"unit": self.unit, **source, "credits": self.credits, "per": self.per}
 
     def __str__(self) -> str:
-        return f"{self.credits} per {self.per} {self.unit}"
+        rate = "×" if self.per == 1 else f"per {self.per}"  # noqa: RUF001
+        return f"{self.credits} {rate} {self.unit}"
 
 
 def _derived() -> Any:

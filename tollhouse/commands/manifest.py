@@ -10,6 +10,7 @@ from pathlib import Path
 
 import click
 
+from tollhouse.commands.tool_table import echo_tools
 from tollhouse.manifest.errors import ManifestError
 from tollhouse.manifest.files import read_manifest_file
 from tollhouse.manifest.label import LABEL, decode_label, encode_label, read_labels
@@ -158,29 +159,26 @@ def lint(file: Path, as_json: bool, world: str | None) -> None:
 
 
 def print_tools(manifest: Manifest) -> None:
-    rows = [("TOOL", "ENDPOINT", "PRICE", "ACCESS")]
-    rows += [
-        (
-            tool.name,
-            f"{tool.method or ''} {tool.endpoint}".strip() if tool.endpoint else "-",
-            _price(tool),
-            tool.access.rule if tool.access else "public",
-        )
-        for tool in manifest.tools
-    ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    echo_tools(("TOOL", "ENDPOINT", "PRICE", "ACCESS"), manifest.tools, _row)
     if configure := manifest.configure:
         wait = "it is optional" if configure.optional else "the app waits for it"
         click.echo(f"\nOnly the owner may {configure.method} {configure.path}, and {wait}.")
+
+
+def _row(tool: Tool) -> tuple[str, ...]:
+    return (
+        tool.name,
+        f"{tool.method or ''} {tool.endpoint}".strip() if tool.endpoint else "-",
+        _price(tool),
+        tool.access.rule if tool.access else "public",
+    )
 
 
 def _price(tool: Tool) -> str:
     if not tool.price:
         return "free"
     exempt = ", free for wallets" if tool.price.free_for_wallet else ""
-    return f"{tool.price}{exempt}"
+    return f"{tool.price.limit}{exempt}"
 
 
 @command.command()

@@ -4,8 +4,9 @@ import textwrap
 
 import click
 
-from tollhouse.commands.display import echo_json, printable
+from tollhouse.commands.display import echo_json
 from tollhouse.commands.options import Connection, connection_options, json_option
+from tollhouse.commands.tool_table import echo_tools
 from tollhouse.manifest.model import Tool
 
 
@@ -24,19 +25,15 @@ def command(url: str, as_json: bool, connection: Connection) -> None:
     if as_json:
         echo_json(served.document)
         return
-    rows = [("TOOL", "ROUTE", "PRICE", "ACCESS", "DESCRIPTION"), *map(_row, served.manifest.tools)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    echo_tools(("TOOL", "ROUTE", "PRICE", "ACCESS", "DESCRIPTION"), served.manifest.tools, _row)
 
 
 def _row(tool: Tool) -> tuple[str, ...]:
-    price = str(tool.price or "free")
-    cells = (
+    price = tool.price.limit if tool.price else "free"
+    return (
         tool.name,
         f"{tool.method or 'POST'} {tool.endpoint}" if tool.endpoint else "-",
         price + (", free with a wallet" if tool.price and tool.price.free_for_wallet else ""),
         tool.access.rule if tool.access else "public",
         textwrap.shorten(tool.description[:400], 72, placeholder="…"),
     )
-    return tuple(map(printable, cells))
