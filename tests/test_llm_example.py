@@ -5,18 +5,18 @@ import os
 import shutil
 import socket
 import subprocess
-from pathlib import Path
 
 import httpx2
 import openai
 import pytest
 
 from tests.support.connect import RunningConnect
+from tests.support.guide import ROOT, follow_page, replaced
 from tests.support.manager import eventually
 from tests.support.shared import unavailable
 from tollhouse import Budget, Consent, HttpxTransport
 
-EXAMPLE = Path(__file__).parents[1] / "deploy" / "examples" / "llm"
+EXAMPLE = ROOT / "deploy" / "examples" / "llm"
 MANIFEST = json.loads((EXAMPLE / "manifest.json").read_text())
 MAXIMUM = 2600
 ASK = {
@@ -82,6 +82,20 @@ def sdk(manager, budget):
 def only_fee(manager):
     [fee] = eventually(manager.fees)
     return fee["credits"]
+
+
+def test_the_readmes_first_screen(manager, tmp_path):
+    if not shutil.which("jq"):
+        unavailable("jq is not installed")
+    (tmp_path / "token").write_text(manager.token())
+    ours = {
+        "https://localhost:8443": manager.url,
+        "state/ca.crt": str(manager.ca),
+        "input_tokens=37, cached_tokens=0": "…",  # another test may have warmed the cache
+    }
+    first_screen = (ROOT / "README.md").read_text().partition("\n## ")[0]
+    follow_page(replaced(first_screen, ours), tmp_path)
+    assert only_fee(manager) == fee_for(37, 7)
 
 
 def test_a_whole_answer_costs_its_tokens_whether_or_not_they_were_cached(manager, sdk, budget):

@@ -1,6 +1,7 @@
 import contextlib
 import signal
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
@@ -24,18 +25,36 @@ def _tour_accounts(stage: Stage, stack: contextlib.ExitStack) -> str | None:
     return platform.url
 
 
+@contextlib.contextmanager
+def _made(folder: Path | None) -> Iterator[Path]:
+    if folder is None:
+        with tempfile.TemporaryDirectory(prefix="tollhouse-") as temporary:
+            yield Path(temporary)
+        return
+    try:
+        folder.mkdir(0o700)  # a new one, so that nothing of the user's is overwritten
+    except OSError as error:
+        raise DemoError(f"cannot make the new folder {folder}: {error.strerror}") from error
+    yield folder.resolve()
+
+
 @click.command("demo")
 @click.option("--once", is_flag=True, help="Exit after the tour, rather than keep serving.")
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="[default: any free port]")
+@click.option(
+    "--folder",
+    type=click.Path(path_type=Path),
+    help="A new folder for its tokens and state.  [default: a temporary one]",
+)
 @clean_exit
-def command(once: bool, port: int) -> None:
+def command(once: bool, port: int, folder: Path | None) -> None:
     """Follow a paid call from 402 to both sides' accounts. It needs no Docker and no TEE."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with (
             contextlib.suppress(KeyboardInterrupt),
-            tempfile.TemporaryDirectory(prefix="tollhouse-") as folder,
-            staged(Path(folder), port) as stage,
+            _made(folder) as made,
+            staged(made, port) as stage,
             contextlib.ExitStack() as stack,
         ):
             tour(stage)
