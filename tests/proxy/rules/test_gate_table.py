@@ -1,3 +1,4 @@
+from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,8 @@ from tollhouse.manifest.price import Price
 from tollhouse.manifest.routes import route_key
 from tollhouse.proxy.core.caller import Caller, Claims
 from tollhouse.proxy.core.errors import Refusal
-from tollhouse.proxy.core.exchange import Request
+from tollhouse.proxy.core.exchange import Context, Request
+from tollhouse.proxy.core.logs import RequestRecord
 from tollhouse.proxy.core.messages import BlockedPayers
 from tollhouse.proxy.rules import gate
 
@@ -42,12 +44,14 @@ CALLERS = {
 
 def app(**state):
     usual = {"manifest": MANIFEST, "frozen": None, "awaiting_config": False}
-    fixed = {"name": "a", "app_id": "1d", "owners": {"owner"}}
+    fixed = {"name": "a", "app_id": "1d", "owners": frozenset(["owner"])}
     return SimpleNamespace(configure=Configure("PUT", "/setup"), **fixed, **usual | state)
 
 
 def request(line, *headers):
-    return Request(*line.split(), headers, b"", None, None)
+    method, target = line.split()
+    context = Context(RequestRecord(datetime.now(UTC), method), None)
+    return Request(method, target, headers, b"", None, context)
 
 
 def verdict(decide, *arguments):

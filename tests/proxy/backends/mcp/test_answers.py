@@ -92,7 +92,7 @@ def _stream(*messages):
     return answer
 
 
-DEEP = b"[" * 9000 + b"]" * 9000
+DEEP = b"[" * 500_000 + b"]" * 500_000  # from 3.14, only the stack limits a parser in C
 FAILURES = {
     "isError": lambda seen: respond(seen, DONE | {"isError": True}),
     "odd isError": lambda seen: respond(seen, DONE | {"isError": "yes"}),
