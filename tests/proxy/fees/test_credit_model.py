@@ -1,6 +1,7 @@
 """The hub, three workers and a ledger in one process, so that every step can be interleaved.
 
-After each, what a payer can hold must be exactly: spendable - fees not included - holds.
+After each, what a payer can hold must be exactly: spendable - fees not included - holds. The same
+goes for an API key's cap, and the manager must know just those keys that it was last told are live.
 """
 
 import asyncio
@@ -15,19 +16,29 @@ from datetime import UTC, datetime
 import pytest
 
 from tests.ledger.feeds import ISSUER, MANAGER, event, settle
-from tollhouse.ledger import Ledger, read_page, spendable
+from tollhouse.ledger import Ledger, key_figures, read_page, spendable
 from tollhouse.proxy.config.settings import Limits
 from tollhouse.proxy.core.errors import Refusal
+from tollhouse.proxy.core.holds import CAP_MARK
 from tollhouse.proxy.core.messages import Fee
 from tollhouse.proxy.fees.prepayment import Prepayment
 from tollhouse.proxy.fees.recorder import FeeRecorder
 from tollhouse.proxy.fees.ring import Ack
 from tollhouse.proxy.fees.store import FeeStore
+from tollhouse.wire.api_keys import hash_of
 
 PAYERS = ("owner", 'quo"te\\', "é\U0001f600", "'; DROP TABLE fees; --", "42")
 APPS = ("browser", "browser", "unregistered")
 ELSEWHERE = "https://elsewhere.example"
 TOO_MUCH = 10**9
+
+
+def bounds(app, payer, key):
+    """What a call counts against. A cap bounds an owner's own calls too."""
+    return [
+        *([CAP_MARK + key] if key else []),
+        *([] if (payer, app) == ("owner", "browser") else [payer]),
+    ]
 
 
 @dataclass
@@ -36,7 +47,8 @@ class Disk:
 
     fees: dict = field(default_factory=dict)  # by call id
     acknowledged: set = field(default_factory=set)
-    figures: dict = field(default_factory=dict)  # by payer: spendable, and the fees in it
+    figures: dict = field(default_factory=dict)  # by payer or cap: spendable, and the fees in it
+    live: set = field(default_factory=set)  # the caps of API keys
 
 
 class World:
@@ -50,6 +62,9 @@ class World:
         self.ledger.register("browser", owner="rival", manager=ELSEWHERE, issuer=ISSUER)
         for payer in PAYERS:
             self.ledger.topup(payer, 200)
+        self.keys = {}  # payer and hash by cap, of all that were ever made
+        for payer in PAYERS[:3]:
+            self.make_key(payer)
         self.in_ledger = {}  # each fee's seq, by call id
         self.pullers = [self.puller() for _ in range(2)]
         self.backups = {}
@@ -71,63 +86,83 @@ class World:
         await self.store.collect()
         await self.store.close()
 
+    def chance(self, odds):
+        return self.random.random() < odds
+
     # The rule.
 
-    def expected(self, payer):
-        figure, included = self.disk.figures[payer]
+    def expected(self, name):
+        figure, included = self.disk.figures.get(name, (0, ()))
         fees = (fee for call, fee in self.disk.fees.items() if call not in included)
-        charged = (fee for fee in fees if (fee.caller_sub, fee.app) != ("owner", "browser"))
-        uncounted = sum(fee.credits for fee in charged if fee.caller_sub == payer)
-        return figure - uncounted - sum(held for _, _, who, held in self.holds if who == payer)
+        counted = (fee for fee in fees if name in bounds(fee.app, fee.caller_sub, fee.api_key))
+        return figure - sum(fee.credits for fee in counted) - self.held(name)
 
-    def figure(self, payer):
-        balance = self.ledger.balance(payer)
-        parked = (json.loads(each.event) for each in self.ledger.parked())
-        reserved = sum(fee["credits"] for fee in parked if fee["caller_sub"] == payer)
-        return balance.credit + balance.earnings + balance.overdraft - reserved
+    def held(self, name):
+        return sum(holds.get(name, 0) for *_, holds in self.holds)
+
+    def figures(self):
+        """The ledger's, for each payer and each live key."""
+        keys = self.ledger.live_api_keys()
+        figures = {CAP_MARK + key.id: key.cap - key.spent for key in keys}
+        for payer in PAYERS:
+            balance = self.ledger.balance(payer)
+            figures[payer] = balance.credit + balance.earnings + balance.overdraft
+        for fee in (json.loads(each.event) for each in self.ledger.parked()):
+            for name in figures.keys() & {fee["caller_sub"], CAP_MARK + fee.get("api_key", "")}:
+                figures[name] -= fee["credits"]
+        return figures
 
     async def check(self):
-        payer, worker = self.random.choice(PAYERS), self.random.choice([*self.workers.values()])
-        missing = await worker.credit.borrow_and_take(payer, TOO_MUCH)
-        assert TOO_MUCH - missing == self.expected(payer)
+        name = self.random.choice([*PAYERS, *self.keys])
+        worker = self.random.choice([*self.workers.values()])
+        missing = await worker.credit.borrow_and_take(name, TOO_MUCH)
+        assert TOO_MUCH - missing == self.expected(name)
+        found = await self.prepayment.find_api_keys([hashed for _, hashed in self.keys.values()])
+        assert {CAP_MARK + key.id for key in found if key} == self.disk.live
 
     # Calls.
 
     async def begin(self):
         """Several at once, from any workers."""
         payer, price = self.random.choice(PAYERS), self.random.choice((1, 7, 40))
-        app = self.random.choice(APPS)
-        hold = 0 if (payer, app) == ("owner", "browser") else price
+        app, key = self.random.choice(APPS), None
+        if (live := [cap for cap in self.keys if cap in self.disk.live]) and self.chance(0.4):
+            cap = self.random.choice(live)
+            payer, key = self.keys[cap][0], cap.removeprefix(CAP_MARK)
+        names = bounds(app, payer, key)
 
         async def admit(number):
             worker = self.workers[number]
             await worker.reserve(app)
-            taken = not hold or worker.credit.take(payer, hold)
-            if taken or not await worker.credit.borrow_and_take(payer, hold):
-                self.holds.append((number, app, payer, hold))
-                return True
-            worker.release(app)
-            return False
+            credit, holds = worker.credit, {}
+            for name in names:
+                if not credit.take(name, price) and await credit.borrow_and_take(name, price):
+                    worker.release(app, tuple(holds.items()))
+                    self.seen["over a cap"] += name != payer
+                    return False
+                holds[name] = price
+            self.holds.append((number, app, payer, key, holds))
+            return True
 
         numbers = self.random.choices([*self.workers], k=self.random.randint(1, 4))
-        affordable = max(self.expected(payer), 0) // price if hold else len(numbers)
+        affordable = [max(self.expected(name), 0) // price for name in names]
         admitted = await asyncio.gather(*map(admit, numbers))
-        assert sum(admitted) == min(affordable, len(numbers))
+        assert sum(admitted) == min([*affordable, len(numbers)])
         self.seen.update(admitted=sum(admitted), refused=admitted.count(False))
 
     async def end(self):
         for _ in range(min(3, len(self.holds))):
-            number, app, payer, held = self.holds.pop(self.random.randrange(len(self.holds)))
-            holds = ((payer, held),) if held else ()
-            if self.random.random() < 0.3:
+            number, app, payer, key, held = self.holds.pop(self.random.randrange(len(self.holds)))
+            holds = tuple(held.items())
+            if self.chance(0.3):
                 self.workers[number].release(app, holds)
                 continue
             call, credits = (
                 self.random.randbytes(16).hex(),
-                self.random.randint(1, held or 2**53 - 1),
+                self.random.randint(1, min(held.values(), default=2**53 - 1)),
             )
             fee = Fee(app, "tool", call, payer, credits, datetime.now(UTC), "digest", ISSUER)
-            self.disk.fees[call] = fee
+            fee.api_key, self.disk.fees[call] = key, fee
             self.workers[number].record(fee, holds)
 
     async def lose_worker(self):
@@ -172,9 +207,7 @@ class World:
                 if not (update := self.ledger.next_update(MANAGER, stated)):
                     break
                 # A fee that was acknowledged and never reached this ledger is lost for good.
-                figures = {
-                    payer: (self.figure(payer), self.in_ledger.keys() | gone) for payer in PAYERS
-                }
+                figures, included = self.figures(), self.in_ledger.keys() | gone
                 yield
                 try:
                     await self.prepayment.update(update)
@@ -182,8 +215,12 @@ class World:
                     self.seen["stale"] += 1
                     break
                 self.seen["last" if update.last else "partial"] += 1
-                for payer in PAYERS if update.last else update.spendable.keys() & PAYERS:
-                    self.disk.figures[payer] = figures[payer]
+                named = {*update.spendable, *(CAP_MARK + key for key in update.api_keys)}
+                for name in (*PAYERS, *self.keys):
+                    if update.last or name in named:
+                        self.disk.figures[name] = figures.get(name, 0), included
+                        self.disk.live -= {name}
+                        self.disk.live |= {name} & figures.keys() & self.keys.keys()
 
     async def pull(self):
         puller = self.random.choice(self.pullers)
@@ -215,6 +252,17 @@ class World:
             case _:
                 self.ledger.topup(payer, credits)
 
+    def make_key(self, payer):
+        key, secret = self.ledger.create_api_key(payer, cap=self.random.choice((30, 150)))
+        self.keys[CAP_MARK + key.id] = payer, hash_of(secret.encode())
+
+    async def change_keys(self):
+        live = self.figures()
+        if len(caps := [cap for cap in self.keys if cap in live]) < 3 or self.chance(0.4):
+            self.make_key(self.random.choice(PAYERS))
+        else:
+            self.ledger.revoke_api_key(self.random.choice(caps)[1:], account=None)
+
     # Restarts. They back their part up and restore it, by turns.
 
     def back_up_or_restore(self, name, model):
@@ -243,11 +291,13 @@ class World:
 @pytest.mark.parametrize("seed", range(4))
 async def test_a_payer_can_hold_exactly_what_the_rule_says(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(spendable, "PAGE", 3)
+    monkeypatch.setattr(key_figures, "PAGE", 2)
     world = World(tmp_path, seed)
     await world.start()
     while not world.store.terms.prepaid:
         await world.pull()
     steps = {world.begin: 20, world.end: 20, world.pull: 30, world.check: 20, world.transfer: 8}
+    steps[world.change_keys] = 2.5
     rare = (world.lose_worker, world.lose_puller, world.acknowledge_as_another)
     steps |= dict.fromkeys((*rare, world.restart_manager, world.restart_ledger), 1.2)
     for step in world.random.choices([*steps], [*steps.values()], k=900):
@@ -255,11 +305,10 @@ async def test_a_payer_can_hold_exactly_what_the_rule_says(tmp_path, monkeypatch
 
     for _ in range(400):  # left alone, it comes to the ledger's own figures
         await anext(world.pullers[0])
-    for payer in PAYERS:
-        held = sum(hold[3] for hold in world.holds if hold[2] == payer)
-        missing = await world.workers[max(world.workers)].credit.borrow_and_take(payer, TOO_MUCH)
-        assert TOO_MUCH - missing == world.figure(payer) - held
+    for name, figure in world.figures().items():
+        missing = await world.workers[max(world.workers)].credit.borrow_and_take(name, TOO_MUCH)
+        assert TOO_MUCH - missing == figure - world.held(name)
     await world.stop()
     assert world.ledger.audit().ok
     world.ledger.close()
-    assert len(+world.seen) == 7, world.seen
+    assert len(+world.seen) == 8, world.seen
