@@ -1,55 +1,55 @@
 """`tollhouse explore`, started as a person starts it, and a browser for its page."""
 
 import contextlib
-import os
-import subprocess
-import sys
+from functools import partial
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.explorer.driving import visit, watched
 from tests.support.browser import chromium
+from tests.support.forks import Fork
+from tests.support.manager import eventually
 
 
-def command(manager, *options, token=None):
+def arguments(manager, *options, token=None):
     """With `token=False` it has none."""
     files = ["--ca", manager.ca]
     if token is not False:
         (manager.folder / "token").write_text(token or manager.token())
         files += ["--token-file", manager.folder / "token"]
-    return [sys.executable, "-m", "tollhouse", "explore", manager.url, *files, *options]
+    return ["explore", manager.url, *files, *options]
 
 
 @pytest.fixture(scope="module")
-def explore_command():
-    return command
+def explore_arguments():
+    return arguments
 
 
 @pytest.fixture(scope="module")
-def launch():
-    """Runs a command, and gives the link that it prints."""
+def launch(tmp_path_factory):
+    """Gives the link that a command prints. `start` is given the descriptor for its output."""
 
-    def stop(process):
+    def stop(process, log):
         process.terminate()
-        errors = process.communicate(timeout=30)[1]
-        assert process.returncode == 0 and "Traceback" not in errors, errors
+        assert process.wait(30) == 0 and "Traceback" not in log.read_text(), log.read_text()
 
     with contextlib.ExitStack() as stack:
 
-        def launch(arguments, **environment):
-            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-            process = subprocess.Popen(arguments, text=True, env=os.environ | environment, **pipes)
-            stack.callback(stop, process)
-            return process.stdout.readline().strip()
+        def launch(start):
+            log = tmp_path_factory.mktemp("explorer") / "output"
+            with log.open("wb") as output:
+                stack.callback(stop, process := start(output.fileno()), log)
+            eventually(lambda: "\n" in log.read_text() or process.poll() is not None)
+            return log.read_text().partition("\n")[0]
 
         yield launch
 
 
 @pytest.fixture(scope="module")
 def explore(launch):
-    def explore(manager, *options, token=None, **environment):
-        return launch(command(manager, "--allow-simulated", *options, token=token), **environment)
+    def explore(manager, *options, token=None):
+        return launch(partial(Fork, arguments(manager, "--allow-simulated", *options, token=token)))
 
     return explore
 
@@ -69,6 +69,7 @@ def browser():
 @pytest.fixture
 def context(browser):
     with watched(browser.new_context(has_touch=True)) as context:
+        context.clock.install(time=0)  # it runs as any clock does, but a test may put it forward
         yield context
 
 

@@ -8,6 +8,8 @@ from playwright.sync_api import expect
 
 from tests.support.manager import eventually
 
+READING_MS = 1000
+
 
 def schema(required=(), **properties):
     return {"inputSchema": {"type": "object", "properties": properties, "required": list(required)}}
@@ -62,9 +64,19 @@ def call_for_free(page):
     return latest(page, button(page, "Call for free").click)
 
 
+def read_the_dialog(page):
+    page.get_by_role("dialog").wait_for()
+    page.clock.fast_forward(READING_MS)
+
+
+def pay(page):
+    read_the_dialog(page)
+    return latest(page, page.locator("#pay").click)
+
+
 def buy(page):
     button(page, "Call for").click()
-    return latest(page, page.locator("#pay").click)
+    return pay(page)
 
 
 def sent(manager, page):

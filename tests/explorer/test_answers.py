@@ -51,6 +51,12 @@ def test_text_is_readable_and_no_number_is_rounded(answered):
     expect(answered(event({"said": GREETING}), "text/event-stream")).to_contain_text(GREETING)
 
 
+def test_json_of_very_many_parts_is_left_as_it_came(answered):
+    call = answered(dense := b"[%b0]" % (b"0," * 20_000))
+    expect(call.get_by_role("button", name="Save answer")).to_be_visible()
+    assert call.locator(".answer").text_content() == dense.decode()
+
+
 def test_a_pdf_is_described_and_saved_as_one(page, answered):
     pdf = b"%PDF-1.7\n" + bytes(range(256)) * 8
     call = answered(pdf, "application/pdf")

@@ -7,12 +7,14 @@ from playwright.sync_api import expect
 
 import tollhouse
 from tests.explorer.driving import (
+    READING_MS,
     button,
     buy,
     choose,
     expect_spent,
     field,
     latest,
+    read_the_dialog,
     saved,
     schema,
     spent,
@@ -28,7 +30,6 @@ TOOLS = [
     tool("penny", 1),
     metered.CHAT,
 ]
-READING_MS = 1000
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +40,6 @@ def manager_options():
 @pytest.fixture
 def paused(context, link, manager):
     """A small window whose time passes only when the test says, however slow the machine is."""
-    context.clock.install(time=0)
     page = visit(context, link, (800, 600))
     context.clock.pause_at(3600)
     return page
@@ -101,6 +101,31 @@ def test_a_held_key_never_pays(manager, paused, key):
     expect_unpaid_until(paused, manager, lambda: paused.keyboard.press(key))
 
 
+def test_typing_that_goes_on_into_the_dialog_never_pays(manager, paused):
+    field(paused, "url").press("Control+Enter")
+    asked(paused)
+    paused.keyboard.press("Tab")  # meant for the next field
+    for key in "toll gate ":
+        paused.keyboard.type(key)
+        paused.clock.run_for(READING_MS // 3)
+    expect_unpaid_until(paused, manager, lambda: paused.keyboard.press("Space"))
+
+
+@pytest.mark.parametrize("change", ["typing", "another tool"])
+def test_the_dialog_is_never_about_a_request_that_the_page_no_longer_shows(manager, page, change):
+    checks = []
+    page.route("**/api/check", lambda route: checks.append(route))
+    with page.expect_request("**/api/check"):
+        button(page, "Call for").click()
+    if change == "typing":
+        field(page, "url").fill("corrected")
+    else:
+        choose(page, "penny")
+    checks.pop().continue_()
+    expect(page.locator("#unsent")).to_contain_text("changed while it was being checked")
+    expect(page.get_by_role("dialog")).to_be_hidden()
+
+
 def test_a_purchase_by_keyboard_alone(manager, page):
     before, press = spent(page), page.keyboard.press
     for key in ("Tab", "ArrowDown", "ArrowUp", *["Tab"] * len(TOOLS)):
@@ -138,6 +163,7 @@ def test_a_metered_tool_shows_its_maximum_and_rates_and_then_its_counts_and_fee(
     button(page, "Call for up to 50,000 credits").click()
     for part in ("100 credits a call", "600 credits per 1,000 output tokens", "per 1,000 events"):
         expect(page.locator("#consent-terms")).to_contain_text(part)
+    read_the_dialog(page)
     call = latest(page, button(page, "Pay up to 50,000 credits").click)
     expect(call).to_contain_text(f"Charged {metered.FEE:,} credits")
     expect(call).to_contain_text("input tokens: 1,000 · output tokens: 2,000")
@@ -178,14 +204,10 @@ def test_why_a_payer_or_a_key_was_refused(deploy, context, explore):
     tokens |= {"1 credit short — top up at https://shop.example": manager.token()}
     tokens |= {"did not accept the token": manager.token(exp=1)}
 
-    context.clock.install()
     page = visit(context, explore(manager))
     for words, token in tokens.items():
         (manager.folder / "token").write_text(token)
-        button(page, "Call for").click()
-        asked(page)
-        page.clock.run_for(READING_MS)
-        call = latest(page, page.locator("#pay").click)
+        call = buy(page)
         expect(call.get_by_role("alert")).to_contain_text(words)
         expect(call.locator(".charge")).to_have_text("No charge")
     expect_spent(page, 0)

@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect
 from pydantic import BaseModel, Field
 
-from tests.explorer.driving import button, call_for_free, choose, field, latest, schema, sent
+from tests.explorer.driving import button, call_for_free, choose, field, pay, schema, sent
 from tests.support.manager import tool
 
 BIG = 2**64 + 1
@@ -58,12 +58,17 @@ LIMITED = schema(
 )
 UNTOUCHED = {"maybe": None, "speed": "slow", "seed": BIG}
 ENDLESS = {"type": "object", "properties": {f"p{n}": {"$ref": "#"} for n in range(30)}}
+TEXT_OR_MORE = {"$ref": "#/properties/a"}
+LOOPING = schema(
+    ["a"], a={"anyOf": [TEXT_OR_MORE, {"type": "string"}, {"type": ["integer", "array"]}]}
+)
 TOOLS = [
     tool("job") | {"inputSchema": Job.model_json_schema()},
     tool("limited", 5000) | LIMITED,
     tool("plain") | schema(proxy=Server.model_json_schema()),
     tool("upload", **{"in": {"audio": "file"}}) | schema(audio={}, note={"type": "string"}),
     tool("endless") | {"inputSchema": ENDLESS | {"required": list(ENDLESS["properties"])}},
+    tool("looping") | LOOPING,
     tool("slow", 5) | schema(a={"type": "string", "pattern": "^(a+)+$", "default": "a" * 60 + "!"}),
 ]
 
@@ -88,6 +93,20 @@ def type_json(page, text):
     button(page, "Back to the form").click()
 
 
+def drawn(page, schema_text, values):
+    """For each value, or None for a new form: what the form gives, and how much text it shows."""
+    script = """async ([schemaText, values]) => {
+      const [{ parse, write }, { Shape }, { fields }, { present }] = await Promise.all(
+        ["/json.js", "/schema.js", "/form.js", "/initial.js"].map((name) => import(name)));
+      const schema = parse(schemaText), shape = new Shape([schema], schema);
+      return Array.fromAsync(values, (text) => {
+        const form = fields(shape, text ? parse(text) : present(shape), ["text", "steps"]);
+        return [write(form.read()), form.nodes.map((node) => node.textContent).join("").length];
+      });
+    }"""
+    return page.evaluate(script, [schema_text, list(values)])
+
+
 def test_an_optional_object_is_sent_only_once_it_is_added(manager, page):
     choose(page, "plain")
     assert sent(manager, page) == {}
@@ -106,6 +125,8 @@ def test_a_pydantic_schema_has_drop_downs_and_nested_fields(manager, page):
     field(page, "labels").fill('{"a": 1}')
     page.get_by_label("Kind of pet").select_option(label="Dog")
     field(page, "name").fill("Rex")
+    boxes = [name.bounding_box() for name in page.get_by_text("pet", exact=True).all()]
+    assert sum(box["width"] > 1 for box in boxes) == 1
     for _ in range(2):
         button(page, "Add an item to steps").last.click()
     button(page, "Remove steps 1").click()
@@ -152,7 +173,7 @@ def test_limits_are_shown_and_a_request_that_breaks_them_is_explained_and_held(m
 
     button(page, "Send it anyway").click()
     expect(page.get_by_role("dialog")).to_contain_text("does not fit the tool's schema")
-    expect(latest(page, page.locator("#pay").click)).to_contain_text("Charged")
+    expect(pay(page)).to_contain_text("Charged")
     assert json.loads(manager.app.requests[0].body)["sizes"] == [3, "many"]
 
     for name, text in {"name": "Köln", "code": "ABC", "ratio": "0.07"}.items():
@@ -204,14 +225,8 @@ def test_the_form_gives_back_any_value_that_it_is_given(page):
         return members(depth + 1) if kind == 3 else chance.choice(plain)
 
     given = [members(0) for _ in range(300)]
-    through_the_form = """async ([schemaText, texts]) => {
-      const [{ parse, write }, { Shape }, { fields }] = await Promise.all(
-        ["/json.js", "/schema.js", "/form.js"].map((name) => import(name)));
-      const schema = parse(schemaText), shape = new Shape([schema], schema);
-      return texts.map((text) => write(fields(shape, parse(text), ["text", "steps"]).read()));
-    }"""
-    texts = json.dumps(TOOLS[0]["inputSchema"]), list(map(json.dumps, given))
-    returned = map(json.loads, page.evaluate(through_the_form, list(texts)))
+    schema_text = json.dumps(TOOLS[0]["inputSchema"])
+    returned = [json.loads(read) for read, _ in drawn(page, schema_text, map(json.dumps, given))]
     assert [json.dumps(each, sort_keys=True) for each in returned] == [
         json.dumps(each, sort_keys=True) for each in given
     ]
@@ -224,6 +239,34 @@ def test_a_schema_without_end_holds_up_neither_the_page_nor_the_process(page):
     choose(page, "slow")
     button(page, "Call for").click()
     expect(page.get_by_role("dialog")).to_contain_text("could not be checked")
+
+
+def test_a_union_of_unions_or_of_itself_is_one_choice(manager, page):
+    choose(page, "looping")
+    expect(page.locator("form option")).to_have_text(["string", "integer", "array"])
+    page.get_by_label("Kind of a").select_option(label="integer")
+    field(page, "a").fill("7")
+    assert sent(manager, page) == {"a": 7}
+
+
+def test_references_cannot_multiply_a_long_part(page):
+    """Unbounded, each of these holds the page for minutes, or draws hundreds of megabytes."""
+    long, part = "x" * 500_000, {"$ref": "#/$defs/part"}
+    ten = {
+        "type": "array",
+        "minItems": 10,
+        "items": {"type": "array", "minItems": 10, "items": part},
+    }
+    for name, described in [
+        ("a", {"enum": [long, 1]}),
+        ("a", {"allOf": [{}] * 100_000}),
+        ("a", {"anyOf": [{"properties": {long: {}}}, {"type": "string"}]}),
+        (long, {"type": "string"}),
+    ]:
+        lists = {f"{name}{n}": ten for n in range(1 if name is long else 8)}
+        whole = schema(lists, **lists)["inputSchema"] | {"$defs": {"part": described}}
+        [(_, characters)] = drawn(page, json.dumps(whole), [None])
+        assert 0 < characters < 3_000_000
 
 
 def test_a_large_file_is_sent_whole_and_costs_no_other_field_a_reload(manager, page, tmp_path):

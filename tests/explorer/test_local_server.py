@@ -3,6 +3,7 @@
 import http.client
 import json
 import subprocess
+import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -74,19 +75,23 @@ def test_it_listens_on_loopback_and_gives_away_no_secret(manager, link):
         assert send(link, "GET", path)[0].status == 404
 
 
-def test_the_browser_is_not_handed_the_secret_on_its_command_line(manager, explore, tmp_path):
+def test_the_browser_is_not_handed_the_secret_on_its_command_line(
+    manager, explore, tmp_path, monkeypatch
+):
     browser, seen = tmp_path / "browser", tmp_path / "seen"
     browser.write_text(f'#!/bin/sh\necho "$1" > {seen}.new && mv {seen}.new {seen}\n')
     browser.chmod(0o755)
-    url = explore(manager, "--open", BROWSER=str(browser))
+    monkeypatch.setenv("BROWSER", str(browser))
+    url = explore(manager, "--open")
     eventually(seen.exists)
     assert urlsplit(url).fragment not in seen.read_text()
     page = Path(urlsplit(seen.read_text().strip()).path)
     assert url in page.read_text() and page.parent.stat().st_mode & 0o077 == 0
 
 
-def test_it_says_why_it_cannot_start(manager, link, explore_command):
+def test_it_says_why_it_cannot_start(manager, link, explore_arguments):
     taken = ["--allow-simulated", "--port", str(link.port)]
     for options, reason in [([], "simulated"), (taken, "cannot listen on port")]:
-        done = subprocess.run(explore_command(manager, *options), capture_output=True, text=True)
+        command = [sys.executable, "-m", "tollhouse", *explore_arguments(manager, *options)]
+        done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 1 and reason in done.stderr and "Traceback" not in done.stderr

@@ -1,13 +1,24 @@
 """What the page says of the app, and how it bears the app's coming and going."""
 
 import json
+import subprocess
 import sys
 
 import pytest
 from playwright.sync_api import expect
 
 import tollhouse
-from tests.explorer.driving import button, buy, choose, expect_spent, field, latest, schema, visit
+from tests.explorer.driving import (
+    button,
+    buy,
+    choose,
+    expect_spent,
+    field,
+    pay,
+    read_the_dialog,
+    schema,
+    visit,
+)
 from tests.support import hardware
 from tests.support.components import ECHO, component, price, wasm_entry
 from tests.support.manager import tool
@@ -68,7 +79,9 @@ def test_evidence_under_a_trusted_root_is_verified(context, launch, monkeypatch,
         policy = tmp_path / "policy.toml"
         policy.write_text(seen.value.attestation.as_policy(tollhouse.Policy()).to_toml())
         arguments = [sys.executable, "-c", program, "explore", server.url, "--policy", policy]
-        page = visit(context, launch(arguments))
+        page = visit(
+            context, launch(lambda log: subprocess.Popen(arguments, stdout=log, stderr=log))
+        )
         expect(page.locator("#verdict.good")).to_have_text("Verified · Intel TDX")
         expect(page.locator("#simulated")).to_be_hidden()
         expect(page.locator("#checks .good").first).to_be_visible()
@@ -94,7 +107,7 @@ def test_text_from_manifests_and_tools_stays_text(manager, page):
     button(page, "Call for 7 credits").click()
     expect(page.get_by_role("dialog")).to_contain_text(MARKUP)
     expect(page.locator("#pay")).to_be_in_viewport(ratio=1)
-    expect(latest(page, page.locator("#pay").click).locator(".answer")).to_have_text(MARKUP)
+    expect(pay(page).locator(".answer")).to_have_text(MARKUP)
     assert json.loads(manager.app.requests[0].body) == {MARKUP: MARKUP, "__proto__": MARKUP}
     assert page.locator("#columns img, #columns script, dialog img").count() == 0
     for width in (1280, 380):
@@ -115,7 +128,7 @@ def test_the_page_outlives_the_manager_and_its_price_list(deploy, explore, conte
     button(page, "Call for").click()
     expect(page.get_by_role("dialog")).to_be_visible()
     manager.stop()
-    call = latest(page, page.locator("#pay").click)
+    call = pay(page)
     expect(call).to_contain_text("FailedNo charge")
     expect(page.locator("#problem")).to_contain_text("cannot reach")
     expect(button(page, "Call for")).to_be_disabled()
@@ -145,6 +158,7 @@ def test_the_page_outlives_the_manager_and_its_price_list(deploy, explore, conte
     manager.config["apps"] = [manager.entry({"tools": [TOOLS[0] | tool("browse", 9000)]})]
     manager.restart()
     expect(page.locator("#tools")).to_contain_text("9,000 credits")
+    read_the_dialog(page)
     button(page, "Pay 5,000").click()
     expect(page.locator("main")).to_contain_text("has been replaced")
     expect(field(page, "url")).to_have_value("typed before")

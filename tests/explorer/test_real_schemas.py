@@ -27,7 +27,7 @@ def test_every_real_tool_has_a_field_for_each_argument(deploy, explore, context)
     tools = [tool(f"t{number}") | {"inputSchema": each} for number, each in enumerate(schemas)]
     page = visit(context, explore(deploy(manifest={"tools": tools})))
     forms = page.locator("#tools button").evaluate_all(
-        """(buttons) => buttons.map((button) => {
+        """(buttons) => Array.fromAsync(buttons, (button) => {
           button.click();
           return [...document.querySelectorAll("form > div:first-child > *")].map((field) => [
             field.querySelector("bdi").textContent, Boolean(field.querySelector(".code"))]);

@@ -80,19 +80,33 @@ async def test_a_fault_of_our_own_ends_the_call_with_its_fee(session, monkeypatc
     ("media", "body"),
     [
         ("application/json", b"[%b0]" % (b"{}," * 10**6)),
-        ("text/event-stream", b"data:[%b0]\n\n" % (b"[]," * 10**6)),
+        ("text/event-stream", b"data:[%b0]\n\n" % (b"[]," * 300_000)),
+        ("text/event-stream", b"data:ab\n" * 200_000),
     ],
-    ids=["json", "event"],
+    ids=["json", "event", "lines"],
 )
 def test_reading_an_answer_takes_memory_in_proportion_to_it(media, body):
     tracemalloc.start()
     try:
         answer = Answer(media)
-        answer.add(body)
+        for start in range(0, len(body), 2**16):
+            answer.add(body[start : start + 2**16])
         answer.end()
-        assert tracemalloc.get_traced_memory()[1] < 10 * len(body)
+        kept, most = tracemalloc.get_traced_memory()
+        assert kept < 1.2 * answer.held_bytes and most < 10 * len(body)
     finally:
         tracemalloc.stop()
+
+
+async def test_an_app_that_has_gone_is_waited_for(deploy):
+    manager = deploy()
+    trust = {"ca": manager.ca, "allow_simulated": True}
+    async with AsyncClient(manager.url, **trust) as client, Session(client, None) as session:
+        before, manager.config["apps"] = session.watch.document, []
+        manager.restart()
+        await session.watch.look()
+        gone = {"error": "the manager has no app at this address", "unreachable": True}
+        assert session.watch.document == before | gone
 
 
 async def test_the_budget_holds_and_a_whole_answer_is_never_bought_again(manager, session):

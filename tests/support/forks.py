@@ -18,6 +18,7 @@ from pathlib import Path
 # What each command imports and no more, so that a manager holds only what a real one does.
 _IMPORTS = {
     "serve": ("tollhouse.commands.serve", "tollhouse.proxy.run.supervisor"),
+    "explore": ("tollhouse.commands.explore",),
     "ledger": ("tollhouse.commands.ledger.settle", "sqlalchemy.dialects.postgresql", "psycopg"),
 }
 _ENVIRONMENT = dict(os.environ)  # before any test changes it

@@ -6,6 +6,7 @@ import { el, fill } from "./shared/dom.js";
 import { bytes } from "./words.js";
 
 const NEAR_END_PIXELS = 30;
+const MAX_TOKENS = 20_000; // JSON with more is left as it came, since each is a node to lay out
 
 /** A box that stays at its end as it grows, unless the reader has scrolled up. */
 class Box {
@@ -71,10 +72,13 @@ export class AnswerView {
   #layOut(answer) {
     this.#laidOut = true;
     const { node, text } = this.#sent;
-    if (answer.clipped ? /[/+]json$/.test(answer.type) : typeOf(parse(text)) !== "broken") {
+    const { clipped, type } = answer;
+    const isJson = clipped ? /[/+]json$/.test(type) : typeOf(parse(text)) !== "broken";
+    const tokens = isJson ? indented(text) : [];
+    if (isJson && tokens.length <= MAX_TOKENS) {
       const coloured = ([token, kind]) => (kind ? el(`span.${kind}`, {}, unescaped(token)) : token);
-      fill(node, indented(text).map(coloured));
-    } else if (/json|event-stream/.test(answer.type) && unescaped(text) !== text) {
+      fill(node, tokens.map(coloured));
+    } else if (/json|event-stream/.test(type) && unescaped(text) !== text) {
       const { scrollTop } = node;
       fill(node, unescaped(text)).scrollTop = scrollTop;
     }

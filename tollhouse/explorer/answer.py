@@ -8,9 +8,11 @@ import re
 from tollhouse.explorer.contents import PLAYABLE, Media, decoded, media_in, words_in
 from tollhouse.explorer.listing import Document
 from tollhouse.wire.events import EventReader
+from tollhouse.wire.sizes import MIB
 
 SHOWN_CHARACTERS = 200_000  # the rest can be saved
 MAX_MEDIA = 20
+_EVENT_BYTES = MIB  # in short lines, an event takes many times its size
 _EVENTS, _LINES = "text/event-stream", ("application/x-ndjson", "application/jsonl")
 _BINARY = ("application/pdf", "application/zip", "image/", "audio/", "video/", "font/")
 _TYPE = re.compile(r"[a-z0-9.+_-]{1,30}/[a-z0-9.+_-]{1,100}")
@@ -37,7 +39,7 @@ class Answer:
 
     @property
     def held_bytes(self) -> int:
-        shown = 4 * (len(self.text) + len(self.prose)) + self._events.held_bytes
+        shown = 4 * (len(self.text) + len(self.prose))
         inside = sum(len(content) for _, content in self.media if content is not self.body)
         return len(self.body) + shown + inside
 
@@ -51,6 +53,7 @@ class Answer:
         """However it ended."""
         self._ended = True
         self._read_events(b"\n")  # the last line of JSON may lack its own
+        self._events = EventReader()
         if PLAYABLE.fullmatch(self.type):
             self.media = [(self.type, self.body)]
         elif self._is_text and not self.prose:
@@ -86,6 +89,8 @@ class Answer:
             # A line of JSON is read as an event's data.
             framed = piece if self.type == _EVENTS else piece.replace(b"\n", b"\n\ndata:")
             self._add_prose("".join(words_in(decoded(e)) for e in self._events.feed(framed)))
+            if self._events.held_bytes > _EVENT_BYTES:  # the rest of that event then reads as none
+                self._events = EventReader()
 
     def _add_prose(self, words: str) -> None:
         self.prose = (self.prose + words)[:SHOWN_CHARACTERS]

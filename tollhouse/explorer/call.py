@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import secrets
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -66,7 +67,7 @@ class Call:
     @property
     def held_bytes(self) -> int:
         answer = self.answer.held_bytes if self.answer else 0
-        return len(self.order.arguments) + answer + len(self.fee.bundle)
+        return sys.getsizeof(self.order.arguments) + answer + len(self.fee.bundle)
 
     def document(self) -> Document:
         arguments = self.order.arguments

@@ -33,6 +33,8 @@ function whileWaiting(names, action) {
 
 whileWaiting(["pointerdown", "keydown"], disarm);
 whileWaiting(["pointerup", "pointercancel", "keyup"], waitAgain);
+// Whoever goes on typing has not seen the dialog, and their next space would press Pay.
+addEventListener("keydown", ({ key }) => /^\S$/u.test(key) && waitAgain(), true);
 // The click that brings a window to the front is not meant for Pay either.
 addEventListener("blur", disarm);
 addEventListener("focus", waitAgain);

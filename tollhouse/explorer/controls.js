@@ -11,7 +11,7 @@ const DATA_URL = /^data:[^;,]*;name=([^;,]*);base64,/;
 /** Files that have been chosen and not yet read. */
 export const reading = new Set();
 
-export const shown = (value) => (typeof value === "string" && value ? value : write(value));
+const shown = (value) => (typeof value === "string" && value ? value : write(value));
 
 function control(node, given, edited) {
   let touched = false;

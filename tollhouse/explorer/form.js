@@ -2,7 +2,7 @@
 // is edited: a part that does not suit its control is shown as JSON.
 //
 // A field is { node, read(), errors, child(step) }, and `read` gives undefined to leave it out.
-// Its slot is { name, shape, required, isItem, takesFiles, remove }.
+// Its slot is { name, shape, required, isItem, inUnion, takesFiles, remove }.
 
 import * as controls from "./controls.js";
 import { blankItem, initial, present } from "./initial.js";
@@ -14,6 +14,7 @@ import { el, fill, linkButton } from "./shared/dom.js";
 const MAX_MEMBERS = 200; // a wider object or a longer list is typed as JSON
 const MAX_FIELDS = 2000; // and so is each one that comes after this many fields
 const OPTIONS_AS_FIELD = 3; // in a drop-down
+const MAX_NAME = 200; // characters that are shown, since each item of a list repeats them
 let serial = 0;
 
 const newRoom = () => ({ left: MAX_FIELDS });
@@ -25,9 +26,11 @@ function emptied({ shape, required, isItem }) {
   return required && shape.nullable ? null : undefined;
 }
 
-function caption(slot, kind) {
-  const notes = [kind, slot.required && !slot.isItem && "required", ...limits(slot.shape)];
-  return [el("bdi", {}, slot.name), " ", el("span.hint", {}, notes.filter(Boolean).join(", "))];
+/** Inside a union, whose own box has the name, only a screen reader is given it again. */
+function caption({ name, shape, required, isItem, inUnion }, kind) {
+  const notes = [kind, required && !isItem && !inUnion && "required", ...limits(shape)];
+  const hint = el("span.hint", {}, notes.filter(Boolean).join(", "));
+  return [el(inUnion ? "bdi.unseen" : "bdi", {}, name), " ", hint];
 }
 
 function notes(slot) {
@@ -99,8 +102,13 @@ function members(shape, value, room, files = []) {
   const [named, required] = [new Set(shape.names), shape.required];
   const fields = new Map();
   for (const name of new Set([...named, ...value.keys()])) {
-    const slot = { name, shape: shape.member(name), required: required.has(name) };
-    fields.set(name, field({ ...slot, takesFiles: files.includes(name) }, value.get(name), room));
+    const slot = {
+      name: name.slice(0, MAX_NAME),
+      shape: shape.member(name),
+      required: required.has(name),
+      takesFiles: files.includes(name),
+    };
+    fields.set(name, field(slot, value.get(name), room));
   }
   const entries = () => [...fields].map(([name, each]) => [name, each.read()]);
   return {
@@ -142,7 +150,7 @@ function listField(slot, value, room) {
       focusIn(actions);
     };
     const [name, shape] = [`${slot.name} ${index + 1}`, slot.shape.item(index)];
-    return field({ ...slot, name, shape, isItem: true, remove }, each, space);
+    return field({ ...slot, name, shape, isItem: true, inUnion: false, remove }, each, space);
   }
 
   function show(next, space) {
@@ -181,7 +189,8 @@ function unionField(slot, value, room, index) {
 
   function show(next, space) {
     const shape = branches[kinds.value];
-    inside = shape ? field({ ...slot, shape, remove: null }, next, space) : { read: () => next };
+    const kind = { ...slot, shape, inUnion: true, remove: null };
+    inside = shape ? field(kind, next, space) : { read: () => next };
     fill(body, inside.node);
     if (blank) fill(blank, (shape ? emptied(slot) : next) === null ? "null" : "–");
   }

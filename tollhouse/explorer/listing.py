@@ -43,13 +43,15 @@ def schema_text(tool: Tool) -> str:
 
 class Listing:
     def __init__(self, attestation: Attestation) -> None:
+        if attestation.served is None:
+            raise BadRequest("the manager has no app at this address")
         self._served = attestation.served
-        self._tools = callable_tools(self._served.manifest) if self._served else []
+        self._tools = callable_tools(self._served.manifest)
         self.edition = edition_of(attestation)
 
     def document(self) -> Document:
         return {
-            "name": self._served.name if self._served else "Management API",
+            "name": self._served.name,
             "edition": self.edition,
             "tools": list(map(_describe, self._tools)),
         }

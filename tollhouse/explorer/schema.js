@@ -1,6 +1,7 @@
 // What a JSON Schema says of one value, as far as a form needs it. The app's author wrote the
 // schema, so any keyword may hold anything, and references may loop or multiply.
 
+import { affords } from "./effort.js";
 import { Raw, typeOf, write } from "./json.js";
 
 const MAX_PARTS = 200; // schemas that are visited to describe one value
@@ -29,19 +30,21 @@ export class Shape {
   #root;
   #parts = []; // the schemas that all apply, the nearest first
   #visits;
+  #unions; // those of which this is an alternative
+  #loops = false; // it leads back to one of them, and so adds nothing to it
   nullable = false;
   /** The alternatives, if there are several besides null. */
   branches = [];
 
-  constructor(schemas, root, visits = { left: MAX_PARTS }) {
-    this.#root = root;
-    this.#visits = visits;
+  constructor(schemas, root, visits = { left: MAX_PARTS }, unions = []) {
+    [this.#root, this.#visits, this.#unions] = [root, visits, unions];
     for (const schema of schemas) this.#add(schema);
   }
 
   #add(schema) {
     if (!(schema instanceof Map) || this.#parts.includes(schema)) return;
-    if (this.#visits.left-- <= 0) return;
+    this.#loops ||= this.#unions.includes(schema);
+    if (this.#loops || this.#visits.left-- <= 0 || !affords(schema)) return;
     this.#parts.push(schema);
     this.#add(target(asText(schema.get("$ref")), this.#root));
     for (const each of asList(schema.get("allOf"))) this.#add(each);
@@ -54,7 +57,11 @@ export class Shape {
     else if (others.length > 1 && others.length <= MAX_PARTS && !schema.has("properties")) {
       const own = new Map([...schema].filter(([keyword]) => !CHOOSING.includes(keyword)));
       own.set("type", asText(schema.get("type")));
-      this.branches = others.map((each) => new Shape([each, own], this.#root, this.#visits));
+      const unions = [...this.#unions, schema];
+      const shapes = others.map((each) => new Shape([each, own], this.#root, this.#visits, unions));
+      const kinds = shapes.filter((each) => !each.#loops);
+      this.nullable ||= kinds.some((each) => each.nullable);
+      this.branches = kinds.flatMap((each) => (each.branches.length ? each.branches : each));
     }
   }
 
@@ -109,7 +116,7 @@ export class Shape {
   /** Whether this is the alternative that a value was meant for, valid or not. */
   suits(value) {
     const type = this.type === "integer" ? "number" : this.type;
-    if (this.options) return this.options.some((each) => write(each) === write(value));
+    if (this.options) return this.options.map(write).includes(write(value));
     if (type && type !== typeOf(value)) return false;
     if (!(value instanceof Map) || !this.names.length) return true;
     const names = new Set(this.names);

@@ -13,6 +13,7 @@ import { byId, el, facts, fill, linkButton } from "./shared/dom.js";
 import { most, priceText, rates } from "./words.js";
 
 const NOT_AN_OBJECT = { path: [], message: "The arguments must be a JSON object." };
+const CHANGED = "Nothing was sent: the request changed while it was being checked.";
 const UNFIT = "This request does not fit the tool's schema.";
 
 export class ToolCard {
@@ -141,6 +142,9 @@ export class ToolCard {
     if (!value) return;
     const order = { edition: app.edition, tool: app.tools.indexOf(tool), arguments: write(value) };
     const { problems, unchecked } = await post("check", order);
+    // The dialog and the problems would seem to be about what the page shows now.
+    const isShown = () => this.node.isConnected && write(this.#value()) === order.arguments;
+    if ((tool.price || problems.length) && !isShown()) throw new Error(CHANGED);
     this.#complain(problems);
     this.#anyway.hidden = !problems.length;
     if (problems.length && !anyway) return;

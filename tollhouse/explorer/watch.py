@@ -43,15 +43,15 @@ class Watch:
                 "GET", "/__privasys/ping", headers={"Authorization": ""}, timeout=ANSWER_SECONDS
             )
             attestation = probe.attestation or await self._client.attest()
+            if not (self.listing and self.listing.edition == edition_of(attestation)):
+                self.listing = Listing(attestation)
+                seen |= self.listing.document()
         except VerificationError as error:
             seen |= {"error": str(error), "attestation": error.attestation.document()}
         except TollhouseError as error:
             seen |= {"error": str(error), "unreachable": True}
         else:
             seen["attestation"] = attestation.document()
-            if not (self.listing and self.listing.edition == edition_of(attestation)):
-                self.listing = Listing(attestation)
-                seen |= self.listing.document()
         if "attestation" in seen:
             seen["attestation"].pop("report_data", None)  # each connection has its own
         if self.document | seen != self.document:
