@@ -10,6 +10,7 @@ import pytest
 from mcp import Client, StdioServerParameters
 
 from tests.support import metered
+from tests.support.api_keys import issue
 from tests.support.manager import eventually, tool
 from tests.support.mcp import ERAS, message, refusal, tool_call
 from tollhouse.bridge import MAX_LINE_BYTES
@@ -22,9 +23,9 @@ def manager_options():
     return {"manifest": {"tools": TOOLS}, "limits": {"mcp_progress_seconds": 0.1}}
 
 
-def arguments(manager, *options, trust=("--allow-simulated",)):
+def arguments(manager, *options, trust=("--allow-simulated",), secret=None):
     token = manager.folder / "token"
-    token.write_text(manager.token())
+    token.write_text(secret or manager.token())
     files = ["--ca", str(manager.ca), "--token-file", str(token)]
     return ["-m", "tollhouse", "mcp", manager.url, *files, *trust, *options]
 
@@ -32,9 +33,10 @@ def arguments(manager, *options, trust=("--allow-simulated",)):
 class Host:
     """Writes lines of its own, where the SDK would be too polite."""
 
-    def __init__(self, manager, *options):
+    def __init__(self, manager, *options, **more):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        self.process = subprocess.Popen([sys.executable, *arguments(manager, *options)], **pipes)
+        command = [sys.executable, *arguments(manager, *options, **more)]
+        self.process = subprocess.Popen(command, **pipes)
 
     def send(self, document):
         line = document if isinstance(document, bytes) else json.dumps(document).encode()
@@ -174,3 +176,11 @@ def test_a_metered_tool_takes_only_its_real_fee_from_the_budget(deploy):
         meta = host.ask(tool_call("chat"))["result"]["_meta"]
         assert meta["tollhouse/budget-left"] == f"{51_000 - metered.FEE} credits"
         assert refusal(host.ask(tool_call("chat"))["result"]) == "over_limit"
+
+
+def test_it_pays_with_an_api_key_up_to_its_cap(deploy):
+    key = issue(manager := deploy(), 5000)
+    with Host(manager, "--max-price", "5000", "--budget", "50000", secret=key.secret) as host:
+        paid, refused = (host.ask(tool_call(id=number))["result"] for number in (1, 2))
+    assert not paid.get("isError") and refusal(refused) == "payer_refused"
+    assert [fee["api_key"] for fee in manager.fees()] == [key.id]

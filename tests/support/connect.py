@@ -6,17 +6,18 @@ import subprocess
 import sys
 
 
-def connect_command(manager, *options, url=None):
+def connect_command(manager, *options, url=None, secret=None):
     token = manager.folder / "connect.token"
-    token.write_text(manager.token())
+    token.write_text(secret or manager.token())
     command = [sys.executable, "-m", "tollhouse", "connect", url or manager.url]
     return [*command, "--ca", manager.ca, "--token-file", token, *map(str, options)]
 
 
 class RunningConnect:
-    def __init__(self, manager, *options, url=None, prefix=()):
+    def __init__(self, manager, *options, url=None, prefix=(), secret=None):
         self._log = manager.folder / f"connect-{secrets.token_hex(4)}.log"
-        command = connect_command(manager, "--allow-simulated", "--json", *options, url=url)
+        options = "--allow-simulated", "--json", *options
+        command = connect_command(manager, *options, url=url, secret=secret)
         with self._log.open("wb") as log:
             self.process = subprocess.Popen([*prefix, *command], stdout=subprocess.PIPE, stderr=log)
         printed = self.process.stdout.readline()

@@ -9,8 +9,9 @@ import httpx2
 import pytest
 
 from tests.client.sdks.chat_app import ASK, CHAT
+from tests.support.api_keys import issue
 from tests.support.connect import RunningConnect, connect_command
-from tests.support.manager import eventually
+from tests.support.manager import eventually, tool
 
 
 def post(connect, headers=None, path=CHAT, **options):
@@ -110,3 +111,12 @@ def test_it_does_not_start_unverified_or_exposed(manager, options, words):
         command = connect_command(manager, "--budget", 1, *options)
         result = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert result.returncode and words in result.stderr and "api_key" not in result.stdout
+
+
+def test_it_pays_with_an_api_key_up_to_its_cap(deploy):
+    key = issue(manager := deploy(manifest={"tools": [tool("chat", 5000, CHAT)]}), 5000)
+    with RunningConnect(manager, "--budget", 10**6, secret=key.secret) as connect:
+        paid, refused = post(connect), post(connect)
+    assert (paid.status_code, refused.status_code) == (200, 402)
+    assert "cap is used up" in refused.text and key.secret not in connect.log
+    assert [fee["api_key"] for fee in manager.fees()] == [key.id]

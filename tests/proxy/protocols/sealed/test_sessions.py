@@ -12,6 +12,7 @@ from dataclasses import replace
 import pytest
 
 from tests.proxy.protocols.sealed.peer import EDGE, Session, bootstrap, head, pin_of, voucher
+from tests.support.api_keys import issue
 from tests.support.components import ECHO, component, price, wasm_entry
 from tests.support.crowds import unfinished
 from tests.support.manager import Manager, encode_request, eventually, read_response, tool
@@ -422,6 +423,24 @@ def test_wasm_takes_credentials_from_the_sealed_body_and_a_resend_is_not_charged
     assert len(manager.fees()) == 2
     assert after_a_false_401.bare(*call).answer().status == 200
     assert after_a_false_401.paid(call[0], b'{"text":"a"}').answer().status == 200
+
+
+def test_an_api_key_has_one_cap_in_every_mode(manager):
+    key = issue(manager, 15_000)
+    approved = {"X-App-Auth": key.secret, "X-Billing-Approved": "5000 credits"}
+    in_body = json.dumps({"text": "", "app_auth": key.secret, "billing_approved": "5000 credits"})
+    vouched = Session(manager, encauth=voucher(manager))
+    compat, wasm = Session(manager, "compat.test"), Session(manager, "wasm.test")
+    try:
+        assert vouched.bare("/browse").answer(approved).status == 402  # outside the seal
+        for expected in (200, 402):
+            assert vouched.paid(**key.bearer).answer().status == expected
+            assert compat.bare("/browse").answer(approved).status == expected
+            assert wasm.bare("/rpc/shop/echo", in_body.encode()).answer().status == expected
+        assert [fee["api_key"] for fee in manager.fees()] == [key.id] * 3
+        assert key.secret not in str(manager.app.requests)
+    finally:
+        manager.admin("DELETE", "/api/v1/balances")
 
 
 # Last, since it kills the module's workers.
