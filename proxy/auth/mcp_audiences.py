@@ -11,6 +11,11 @@ _URL = re.compile(r"(?i:https)://([^/:?#]{1,254})(?::[0-9]{1,5})?(/[^?#]{0,1024}
 _MOST_AUDIENCES = 16  # that are looked at, since a stranger can write any number
 
 
+def could_be_endpoint(audiences: list[str]) -> bool:
+    """Whether some manifest, here or at another manager, could make it so."""
+    return any(map(_URL.fullmatch, audiences[:_MOST_AUDIENCES]))
+
+
 def mcp_hosts(audiences: list[str], server_paths: Mapping[str, str]) -> tuple[str, ...]:
     """`server_paths` holds, by host name, where those apps that are MCP servers answer."""
     hosts = []

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from tollhouse.proxy.auth.mcp_audiences import mcp_hosts
+from tollhouse.proxy.auth.mcp_audiences import could_be_endpoint, mcp_hosts
 from tollhouse.proxy.config.settings import Auth
 from tollhouse.proxy.core.caller import Claims, KeyFault
 from tollhouse.proxy.core.messages import ApiKey
@@ -22,6 +22,7 @@ from tollhouse.tokens.identity import (
     is_subject,
     wrong_audience,
 )
+from tollhouse.tokens.roles import has_scope
 from tollhouse.tokens.signatures import Jwks, KeySet, claims_in
 from tollhouse.wire.api_keys import MUCH_OF_A_SECRET, hash_of
 from tollhouse.wire.sizes import KIB
@@ -149,12 +150,14 @@ class Tokens:
         return len(segments) > _MOST_SEGMENTS or any(map(self._spends, map(claims_in, segments)))
 
     def _spends(self, claims: dict[str, Any]) -> bool:
-        named = audiences(claims)
+        named, scope = audiences(claims), self._auth.pay_scope
+        ours = claims.get("iss") == self._auth.issuer
         return (
             "vault_op" in claims
             or any(name in named for name in (self._auth.audience, *_PLATFORM_AUDIENCES))
             or ("act" in claims and any(name.startswith("app:") for name in named))
-            or (claims.get("iss") == self._auth.issuer and is_for_platform(claims, self._auth))
+            or (ours and is_for_platform(claims, self._auth))
+            or (ours and bool(scope and has_scope(claims, scope)) and could_be_endpoint(named))
             or bool(self.mcp_hosts_in(claims))
         )
 

@@ -127,8 +127,8 @@ def test_the_token_pays_nowhere_else_and_no_app_sees_it(manager):
     ],
 )
 def test_a_token_for_something_else_does_not_pay_and_is_the_apps_affair(manager, claims):
-    token = issued(manager, **claims)
-    assert post(manager, tool_call(meta=APPROVED), token).status == 401
+    assert post(manager, tool_call(meta=APPROVED), issued(manager, **claims)).status == 401
+    token = issued(manager, scope="read", **claims)
     assert post(manager, tool_call("free"), token).status == 200
     [seen] = manager.app.requests
     assert seen.header("Authorization") == token["Authorization"]
@@ -150,3 +150,11 @@ def test_a_token_without_the_scope_is_asked_for_it(manager):
 def test_what_the_caller_wrote_cannot_break_out_of_the_challenge(manager):
     refused = rpc(manager, "localhost", f'{PATH};"a', tool_call(), {})
     assert refused.headers["WWW-Authenticate"].endswith(f'{PATH};%22a"')
+
+
+def test_no_app_sees_a_token_that_would_pay_if_it_became_an_mcp_server(manager):
+    """Its owner could collect such tokens, and then load a manifest that names that path."""
+    for scope, seen in (("pay", False), ("read", True)):
+        token = issued(manager, "https://other.test/mcp", scope=scope)
+        assert rpc(manager, "other.test", "/mcp", {}, token).status == 200
+        assert bool(manager.app.requests[-1].header("authorization")) == seen
