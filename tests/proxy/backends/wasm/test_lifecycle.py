@@ -42,7 +42,7 @@ def status(manager):
 def load(manager, content, **more):
     assert request_load(manager, content, **more).json()["image"] == reference(content)
     running = {"image": reference(content), "status": "running"}
-    eventually(lambda: running.items() <= status(manager).items(), 240)
+    eventually(lambda: running.items() <= status(manager).items(), 600)
 
 
 def pay(manager, credits):
@@ -151,7 +151,7 @@ def test_functions_wait_for_the_configure_function(deploy, tmp_path):
     assert (setup("owner", 200), pay(manager, 0).status) == (200, 200)
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(900)  # the compiler yields the CPU to all else on the machine
 def test_the_example_from_its_wit_to_the_ledger(deploy, tmp_path):
     def run(*arguments):
         result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
