@@ -1,5 +1,6 @@
 """The manager holds an API key to its cap, its apps and its expiry."""
 
+import contextlib
 import http.client
 import json
 import random
@@ -12,7 +13,7 @@ import pytest
 from tests.support import mcp
 from tests.support.api_keys import Key, issue, tell
 from tests.support.manager import APP_ID, encode_request, eventually, read_response, tool
-from tests.support.metered import CHAT, FEE, answering, price_of, streaming
+from tests.support.metered import CHAT, FEE, TOKEN, answering, price_of, streaming
 from tests.support.metered import RULE as CHAT_RULE
 
 TOOLS = [
@@ -295,3 +296,48 @@ def test_keys_for_another_issuers_subjects_are_unknown(deploy):
     manager.config["auth"] = {"issuer": "http://127.0.0.1:9"}
     manager.restart()
     assert reason(pay(manager, key)) == "key_unknown"
+
+
+def test_however_calls_end_the_cap_and_the_slots_lose_only_their_fees(deploy):
+    dear, slots = 10**9, 200
+    tools = [*TOOLS, tool("dear", dear)]
+    manager = deploy(manifest={"tools": tools}, workers=2, fees={"capacity": slots})
+    key, chance = issue(manager, dear - 1), random.Random(3)
+    endings = {
+        "whole": answering(),
+        "failed": lambda seen: seen.answer(500),
+        "closed": lambda seen: seen.close(),
+        "broken": lambda seen: (seen.start_stream(), seen.chunk(TOKEN), seen.close()),
+    }
+    manager.app.script = lambda seen: endings[json.loads(seen.body)["end"]](seen)
+
+    def plan(number):
+        arguments = {"end": chance.choice([*endings])}
+        name, approval = chance.choice((("browse", {}), ("chat", METERED)))
+        headers = key.bearer | approval
+        if chance.random() < 0.7:  # now and then a repeat
+            headers["Idempotency-Key"] = f"call-{chance.randrange(number + 1)}"
+        if chance.random() < 0.5:
+            return f"/{name}", headers, arguments, chance.random() < 0.5
+        return mcp.PATH, headers, mcp.tool_call(name, arguments), chance.random() < 0.5
+
+    def call(target, headers, document, waits):
+        sock = manager.begin(target, headers, json.dumps(document).encode())
+        with sock, contextlib.suppress(OSError, http.client.HTTPException):
+            if waits:
+                read_response(sock)
+
+    plans = [plan(number) for number in range(slots)]
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(call, *zip(*plans, strict=True)))
+    manager.settle_down()
+    fees = manager.fees()
+    assert len({fee["call_id"] for fee in fees}) == len(fees) > 10
+    refused = manager.pay("/dear", key.bearer, credits=dear)
+    assert refused.json()["missing"] == 1 + sum(fee["credits"] for fee in fees)
+    manager.app.reset()
+    with manager.connect() as sock:
+        for _ in range(slots - len(fees)):
+            sock.sendall(encode_request("POST", "/browse", manager.approval(), b"{}"))
+            assert read_response(sock).status == 200
+    assert manager.pay().code == "billing_backlog"
