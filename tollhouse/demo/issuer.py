@@ -29,6 +29,7 @@ class Issuer:
 
     def rotate(self) -> None:
         self.key = new_key()
+        self._signer = jwt.PyJWK(jwt.algorithms.ECAlgorithm.to_jwk(self.key, as_dict=True))
         self.key_id = secrets.token_hex(8)
 
     def token(self, subject: str, roles: Sequence[str] = (), **more: Any) -> str:
@@ -37,7 +38,7 @@ class Issuer:
         claims = {"iss": self.url, "aud": AUDIENCE, "sub": subject, "exp": expires}
         claims |= {"roles": list(roles) or None, **more}
         present = {name: value for name, value in claims.items() if value is not None}
-        return jwt.encode(present, self.key, "ES256", {"kid": self.key_id})
+        return jwt.encode(present, self._signer, "ES256", {"kid": self.key_id})
 
     def jwks(self) -> dict[str, Any]:
         jwk = jwt.algorithms.ECAlgorithm.to_jwk(self.key.public_key(), as_dict=True)
