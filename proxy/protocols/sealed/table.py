@@ -8,10 +8,10 @@ stored: a restart ends every session, and changes every app's session key.
 import hmac
 import math
 import os
-import time
 from collections import OrderedDict
 from dataclasses import dataclass
 from itertools import islice
+from time import monotonic, time
 
 from tollhouse.attestation.sealed.channel import WINDOW
 from tollhouse.proxy.config.settings import Limits
@@ -78,8 +78,8 @@ class SessionTable:
 
     def _now(self) -> float:
         """A clock that is set back would revive heads whose ids are forgotten, so all end then."""
-        now = time.monotonic()
-        ahead = time.time() - now
+        now = monotonic()
+        ahead = time() - now
         if ahead > self._clock_ahead:
             self._clock_ahead = ahead
         elif ahead < self._clock_ahead - _CLOCK_SLACK_SECONDS:
@@ -126,6 +126,6 @@ class SessionTable:
 
     def _live(self, session_id: str, now: float) -> _Entry:
         entry = self._entries.get(session_id)
-        if entry is None or entry.idle_at <= now or entry.session.not_after <= time.time():
+        if entry is None or entry.idle_at <= now or entry.session.not_after <= time():
             raise unknown_session()
         return entry

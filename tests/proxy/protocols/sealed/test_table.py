@@ -24,7 +24,9 @@ class Clock:
 
 @pytest.fixture
 def clock(monkeypatch):
-    monkeypatch.setattr(module, "time", clock := Clock())
+    clock = Clock()
+    monkeypatch.setattr(module, "time", lambda: clock.time())
+    monkeypatch.setattr(module, "monotonic", clock.monotonic)
     return clock
 
 
