@@ -14,6 +14,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from packaging.requirements import Requirement
+
 from deploy.image.errors import BuildError
 
 RELEASE, PYTHON, GLIBC_MINOR = "trixie", "3.13", 41
@@ -63,7 +65,7 @@ def build_disk(
     tools = _tools(mirrors, cache)
     recipe = work / "recipe"
     _stage(recipe, files, mirrors)
-    _gather_wheels(recipe / "wheels", tools)
+    _gather_wheels(recipe / "wheels", tools, work)
 
     # Only mkosi itself: the tree's other Python packages are for its own interpreter.
     (work / "path").mkdir()
@@ -118,20 +120,32 @@ def _stage(recipe: Path, files: Mapping[str, bytes], mirrors: Mirrors) -> None:
         path.chmod(0o755 if path.suffix == ".chroot" else 0o644)
 
 
-def _gather_wheels(wheels: Path, tools: Path) -> None:
+def _gather_wheels(wheels: Path, tools: Path, work: Path) -> None:
     """With this machine's pip, and so its settings. The image's build has no network."""
     tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, GLIBC_MINOR + 1))]
     for lock, folder in ("requirements.txt", wheels), ("requirements-build.txt", wheels / "build"):
+        (work / lock).write_text(pins_for_image((PROJECT / lock).read_text()))
         run(
             *(sys.executable, "-m", "pip", "download", "--quiet", "--disable-pip-version-check"),
             *("--require-hashes", "--no-deps", "--only-binary", ":all:"),
             *("--python-version", PYTHON, *(f"--platform={tag}_x86_64" for tag in tags)),
-            *("-r", PROJECT / lock, "--dest", folder),
+            *("-r", work / lock, "--dest", folder),
         )
     build = (sys.executable, "-m", "build", "-qq", "--no-isolation", "--sdist")
     run(*build, "--outdir", wheels, PROJECT)
     for wheel in tools.glob("usr/share/python-wheels/pip-*.whl"):
         shutil.copy(wheel, wheels)
+
+
+def pins_for_image(lock: str) -> str:
+    """Settles the lock's markers, which pip would judge by this machine's Python."""
+    image = {"python_version": PYTHON, "python_full_version": f"{PYTHON}.0"}
+    pins = []
+    for entry in lock.replace("\\\n", "").splitlines():
+        line, option, hashes = entry.strip().partition(" --hash")
+        if option and ((marker := Requirement(line).marker) is None or marker.evaluate(image)):
+            pins.append(f"{line.partition(';')[0]}{option}{hashes}\n")
+    return "".join(pins)
 
 
 def _versions(made: Path, tools: Path) -> str:

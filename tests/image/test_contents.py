@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 
 from deploy.image.__main__ import main
 from deploy.image.contents import contents_for
+from deploy.image.disk import PYTHON, pins_for_image
 from deploy.image.errors import BuildError
 from tests.support.shared import unavailable
 from tollhouse.attestation import certificates
@@ -114,6 +115,18 @@ def test_a_config_that_cannot_be_in_an_image_is_refused_at_once(tmp_path, text, 
     assert cause in result.stderr
     assert "hunter2" not in result.output
     assert not (tmp_path / "out").exists()
+
+
+def test_the_images_python_picks_the_wheels_and_not_the_builders():
+    lock = (
+        f"a==1 ; python_full_version != '{PYTHON}.*' \\\n    --hash=sha256:01\n    # via b\n"
+        f"a==2 ; python_full_version == '{PYTHON}.*' \\\n    --hash=sha256:02\n"
+        "b==3 \\\n    --hash=sha256:03 \\\n    --hash=sha256:04\n"
+    )
+    assert [line.split() for line in pins_for_image(lock).splitlines()] == [
+        ["a==2", "--hash=sha256:02"],
+        ["b==3", "--hash=sha256:03", "--hash=sha256:04"],
+    ]
 
 
 def test_only_certificates_are_taken_from_a_file_of_cas(tmp_path):
