@@ -26,9 +26,9 @@ function emptied({ shape, required, isItem }) {
   return required && shape.nullable ? null : undefined;
 }
 
-/** Inside a union, whose own box has the name, only a screen reader is given it again. */
+/** Inside a union, whose box has the name and the kind, only a screen reader gets the name again. */
 function caption({ name, shape, required, isItem, inUnion }, kind) {
-  const notes = [kind, required && !isItem && !inUnion && "required", ...limits(shape)];
+  const notes = [...(inUnion ? [] : [kind, required && !isItem && "required"]), ...limits(shape)];
   const hint = el("span.hint", {}, notes.filter(Boolean).join(", "));
   return [el(inUnion ? "bdi.unseen" : "bdi", {}, name), " ", hint];
 }
