@@ -7,6 +7,7 @@ from click.testing import CliRunner
 
 from tests.support import boots
 from tests.support.azure import software_tpm
+from tests.support.manager import eventually
 from tollhouse import Client, Consent, Policy, VerificationError, verify_bundle
 from tollhouse.cli import main
 
@@ -55,7 +56,7 @@ def test_the_log_is_served_on_every_name_and_passes_the_self_check(manager, tpm)
         served = manager.request("GET", "/__privasys/boot-log", host=host)
         assert served.body == tpm.log_path.read_bytes()
     assert manager.admin("GET", "/readyz").status == 200
-    assert manager.logged("self_check_passed")[0]["warnings"] == []
+    assert eventually(lambda: manager.logged("self_check_passed"))[0]["warnings"] == []
 
 
 def test_saving_adds_the_firmware_to_a_builds_policy_but_only_for_its_boot(manager, tmp_path):

@@ -128,6 +128,7 @@ def test_strangers_who_read_nothing_do_not_hold_up_the_management_api(deploy):
             sock.settimeout(0.5)
             with contextlib.suppress(OSError):
                 sock.sendall(encode_request("GET", "/x", host="127.0.0.1") * 2500)
+        eventually(lambda: manager.logged("request"))
         answered = -1
         while answered < (answered := len(manager.logged("request"))):
             time.sleep(0.5)
