@@ -8,22 +8,21 @@ import msgspec
 from tollhouse.tokens.errors import Unusable
 from tollhouse.wire.sizes import MIB
 
-Document = TypeVar("Document")
 
+class Metadata(msgspec.Struct, frozen=True):
+    """Each reader adds the fields that it needs, so that no other field can stop it."""
 
-class Discovery(msgspec.Struct, frozen=True):
     issuer: str
-    jwks_uri: str
-    authorization_endpoint: str | None = None
-    token_endpoint: str | None = None
-    device_authorization_endpoint: str | None = None
-    revocation_endpoint: str | None = None
 
 
-async def discover(session: aiohttp.ClientSession, issuer: str) -> Discovery:
+Document = TypeVar("Document")
+Wanted = TypeVar("Wanted", bound=Metadata)
+
+
+async def discover(session: aiohttp.ClientSession, issuer: str, shape: type[Wanted]) -> Wanted:
     """Raises Unusable."""
     url = f"{issuer.rstrip('/')}/.well-known/openid-configuration"
-    found = await fetch(session, url, Discovery)
+    found = await fetch(session, url, shape)
     if found.issuer != issuer:  # OpenID Connect Discovery 1.0, section 4.3
         raise Unusable(f'it calls itself "{found.issuer}"; the issuer must be named exactly so')
     return found

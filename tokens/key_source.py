@@ -8,7 +8,7 @@ from typing import Protocol
 import aiohttp
 import msgspec
 
-from tollhouse.tokens.discovery import discover, fetch
+from tollhouse.tokens.discovery import Metadata, discover, fetch
 from tollhouse.tokens.errors import Unusable
 from tollhouse.tokens.signatures import Jwks, read_key, signs
 from tollhouse.tokens.urls import url_problem
@@ -21,6 +21,10 @@ _STALE_SECONDS = 3600  # how long keys outlive their refresh while the issuer is
 
 class Log(Protocol):
     def __call__(self, event: str, **fields: object) -> None: ...
+
+
+class _KeysAt(Metadata, frozen=True):
+    jwks_uri: str
 
 
 class _KeySet(msgspec.Struct):
@@ -92,7 +96,7 @@ class KeySource:
         async with asyncio.timeout(_FETCH_SECONDS), aiohttp.ClientSession() as session:
             url = self._url
             if self._discover:
-                url = (await discover(session, url)).jwks_uri
+                url = (await discover(session, url, _KeysAt)).jwks_uri
                 if problem := url_problem(url, development=self._development):
                     raise Unusable(f"its jwks_uri {problem}")
             return (await fetch(session, url, _KeySet)).keys

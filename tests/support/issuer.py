@@ -15,6 +15,7 @@ class _Handler(BaseHTTPRequestHandler):
             "/.well-known/openid-configuration": {
                 "issuer": issuer.url,
                 "jwks_uri": f"{issuer.url}/jwks",
+                **issuer.endpoints,
             },
             "/jwks": {"keys": issuer.jwks()["keys"] + issuer.more_keys},
             "/wallet-provider/jwks": issuer.wallet_provider.jwks(),
@@ -34,6 +35,7 @@ class RunningIssuer(Issuer):
         super().__init__(f"http://127.0.0.1:{self._server.server_port}")
         self.wallet_provider = Issuer(self.url)
         self.more_keys = []
+        self.endpoints = {}
         self.fetched = []
         self.down = False
         threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()

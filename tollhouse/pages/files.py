@@ -1,12 +1,13 @@
 """Serves a page's own files and the shared ones, under a policy that lets nothing else run."""
 
 import re
-from collections.abc import Sequence
 from importlib import resources
 
 from aiohttp import web
+from yarl import URL
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_POLICY = "Content-Security-Policy"
 # As a policy writes one. Anything more, such as a semicolon or a star, would change the policy.
 _ORIGIN = re.compile(r"https?://([A-Za-z0-9.-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?")
 
@@ -14,16 +15,13 @@ _ORIGIN = re.compile(r"https?://([A-Za-z0-9.-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})
 class PageFiles:
     """`package`'s files at `/NAME`, its index.html at `/`, and this package's at `/shared/NAME`.
 
-    The page may reach its own origin, fetch from those in `connect`, and submit forms only to
-    those in `forms`. Raises ValueError if one of these is not an origin.
+    The page may reach only its own origin, and submit no form.
     """
 
-    def __init__(
-        self, package: str, *, connect: Sequence[str] = (), forms: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, package: str) -> None:
         self._files = _read(package, "") | _read(__package__, "shared/")
         self._headers = {
-            "Content-Security-Policy": _policy(connect, forms),
+            _POLICY: _policy(),
             "Cache-Control": "no-store",
             "Cross-Origin-Opener-Policy": "same-origin",
             "Cross-Origin-Resource-Policy": "same-origin",
@@ -36,6 +34,12 @@ class PageFiles:
         app.on_response_prepare.append(self._add_headers)
         for path in ("", *self._files):
             app.router.add_get(f"/{path}", self._serve)
+
+    def let_fetch(self, url: str) -> None:
+        """From this URL's origin too, in place of any named before. Raises ValueError."""
+        if not _ORIGIN.fullmatch(origin := str(URL(url).origin())):
+            raise ValueError(f"{origin!r} is not an origin, such as https://id.example")
+        self._headers[_POLICY] = _policy(origin)
 
     def serves(self, request: web.Request) -> bool:
         """Whether it is for a file, which is the same for everyone."""
@@ -57,10 +61,7 @@ def _read(package: str, folder: str) -> dict[str, tuple[bytes, str]]:
     }
 
 
-def _policy(connect: Sequence[str], forms: Sequence[str]) -> str:
-    for origin in (*connect, *forms):
-        if not _ORIGIN.fullmatch(origin):
-            raise ValueError(f"{origin!r} is not an origin, such as https://id.example")
+def _policy(*connect: str) -> str:
     sources = {
         "default-src": ["'none'"],
         "script-src": ["'self'"],
@@ -69,7 +70,7 @@ def _policy(connect: Sequence[str], forms: Sequence[str]) -> str:
         "img-src": ["'self'", "blob:"],
         "media-src": ["blob:"],
         "base-uri": ["'none'"],
-        "form-action": list(forms) or ["'none'"],
+        "form-action": ["'none'"],
         "frame-ancestors": ["'none'"],
         # With Trusted Types and no policy, the browser refuses to parse any string as markup.
         "require-trusted-types-for": ["'script'"],

@@ -12,6 +12,7 @@ from fastapi.openapi.models import OpenAPI
 
 from tests.ledger.server.served import refusal
 from tollhouse.ledger import StorageError
+from tollhouse.ledger.server.sign_in import PageClient
 from tollhouse.tokens.roles import BILLING
 
 
@@ -200,3 +201,13 @@ def test_the_description_is_openapi_and_names_every_route(serve):
     assert all(each["summary"] for *_, each in operations)
     [key] = served.description["paths"]["/v1/topups"]["post"]["parameters"]
     assert (key["name"], key["required"]) == ("Idempotency-Key", True)
+
+
+@pytest.mark.parametrize("host", ["id.example:99999", "*", "id.example;sandbox"])
+def test_an_issuers_odd_endpoint_stops_only_the_sign_in(serve, issuer, monkeypatch, host):
+    endpoints = {"authorization_endpoint": issuer.url, "token_endpoint": f"https://{host}/token"}
+    monkeypatch.setattr(issuer, "endpoints", endpoints)
+    served = serve(page=PageClient("page"))
+    assert refusal(served.http.get("/sign-in.json")) == (503, "unavailable")
+    paid = served.bill("/v1/topups", "pay_1", account="ada", credits=5)
+    assert paid.is_success and "connect-src 'self';" in paid.headers["Content-Security-Policy"]

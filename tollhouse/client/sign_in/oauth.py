@@ -15,7 +15,7 @@ from oauthlib.oauth2 import BackendApplicationClient, DeviceClient, OAuth2Error
 from oauthlib.oauth2.rfc6749.errors import raise_from_error
 
 from tollhouse.client.sign_in.grants import Grant, Registration, SignInFailed
-from tollhouse.tokens.discovery import Discovery, discover, read_limited
+from tollhouse.tokens.discovery import Metadata, discover, read_limited
 from tollhouse.tokens.errors import Unusable
 from tollhouse.tokens.urls import url_problem
 
@@ -34,6 +34,12 @@ class DeviceCode(msgspec.Struct):
     interval: float = 5
 
 
+class _Endpoints(Metadata, frozen=True):
+    token_endpoint: str | None = None
+    device_authorization_endpoint: str | None = None
+    revocation_endpoint: str | None = None
+
+
 class _Granted(msgspec.Struct):
     access_token: Annotated[str, Meta(min_length=1)]
     expires_in: Annotated[float, Meta(ge=0, le=2**53)] = 300  # an issuer need not say
@@ -45,7 +51,7 @@ class _Unreachable(Unusable):
 
 
 class Issuer:
-    def __init__(self, session: aiohttp.ClientSession, found: Discovery, us: Registration) -> None:
+    def __init__(self, session: aiohttp.ClientSession, found: _Endpoints, us: Registration) -> None:
         self._session = session
         self._found = found
         self._us = us
@@ -132,7 +138,7 @@ async def reach(us: Registration) -> AsyncIterator[Issuer]:
     timeout = aiohttp.ClientTimeout(_REQUEST_SECONDS)
     try:
         async with aiohttp.ClientSession(timeout=timeout) as session:
-            yield Issuer(session, await discover(session, us.issuer), us)
+            yield Issuer(session, await discover(session, us.issuer, _Endpoints), us)
     except OAuth2Error as error:
         detail = f" ({error.description})" if error.description else ""
         raise SignInFailed(f"{us.issuer} refused: {error.error}{detail}") from None

@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 import aiohttp
 import msgspec
 from aiohttp import web
-from yarl import URL
 
 from tollhouse.ledger.server.problems import Problem, json_answer, try_later
 from tollhouse.pages import PageFiles
-from tollhouse.tokens.discovery import fetch
+from tollhouse.tokens.discovery import Metadata, discover
 from tollhouse.tokens.errors import Unusable
 from tollhouse.tokens.urls import url_problem
 
@@ -20,7 +19,6 @@ log = logging.getLogger(__name__)
 _FETCH_SECONDS = 5
 _RETRY_SECONDS = 2
 _FRESH_SECONDS = 600
-_POLICY = "Content-Security-Policy"
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,8 +29,7 @@ class PageClient:
     parameters: dict[str, str] = field(default_factory=dict)  # of the authorization request
 
 
-class _Endpoints(msgspec.Struct):
-    issuer: str
+class _Endpoints(Metadata, frozen=True):
     authorization_endpoint: str
     token_endpoint: str
     end_session_endpoint: str | None = None
@@ -45,10 +42,10 @@ class SignIn:
         self._client = client
         self._endpoints: _Endpoints | None = None
         self._asked = asyncio.Event()
+        self._files = PageFiles(f"{__package__}.page")
 
     def add_to(self, app: web.Application) -> None:
-        PageFiles(f"{__package__}.page").add_to(app)
-        app.on_response_prepare.append(self._let_the_page_fetch_tokens)
+        self._files.add_to(app)
         app.router.add_get("/sign-in.json", self._settings)
 
     async def keep_fresh(self) -> None:
@@ -63,14 +60,15 @@ class SignIn:
             await asyncio.sleep(_FRESH_SECONDS if self._endpoints else _RETRY_SECONDS)
 
     async def _discover(self) -> _Endpoints:
-        url = f"{self._issuer.rstrip('/')}/.well-known/openid-configuration"
         async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_FETCH_SECONDS)) as session:
-            found = await fetch(session, url, _Endpoints)
-        if found.issuer != self._issuer:
-            raise Unusable(f"it calls itself {found.issuer!r}")
+            found = await discover(session, self._issuer, _Endpoints)
         for name in ("authorization_endpoint", "token_endpoint", "end_session_endpoint"):
             if (url := getattr(found, name)) is not None and (problem := url_problem(url)):
                 raise Unusable(f"its {name} {problem}")
+        try:
+            self._files.let_fetch(found.token_endpoint)  # Cognito's, for one, is on another host
+        except ValueError as error:
+            raise Unusable(f"its token_endpoint cannot be used: {error}") from None
         return found
 
     async def _settings(self, _request: web.Request) -> web.Response:
@@ -80,11 +78,3 @@ class SignIn:
         if self._endpoints is None:
             raise try_later(503, "unavailable", "the ledger cannot reach or use its issuer")
         return json_answer(msgspec.to_builtins(self._endpoints) | msgspec.to_builtins(self._client))
-
-    async def _let_the_page_fetch_tokens(
-        self, _request: web.Request, response: web.StreamResponse
-    ) -> None:
-        """Only discovery tells where: Cognito's tokens, for one, come from another host."""
-        if self._endpoints:
-            source = f"connect-src {URL(self._endpoints.token_endpoint).origin()}"
-            response.headers[_POLICY] = response.headers[_POLICY].replace("connect-src", source)
