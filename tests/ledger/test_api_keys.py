@@ -17,7 +17,15 @@ from tests.ledger.feeds import (
     update_for,
 )
 from tests.support.platform import Platform
-from tollhouse.ledger import Ledger, LedgerError, LimitReached, NotFound, api_keys, key_figures
+from tollhouse.ledger import (
+    Ledger,
+    LedgerError,
+    LimitReached,
+    NotFound,
+    api_keys,
+    key_figures,
+    spendable,
+)
 from tollhouse.wire.balances import MAX_FIGURE, Copy, KeyFigure
 
 DAY = 86_400
@@ -99,6 +107,15 @@ def test_a_revocation_does_not_wait_for_a_new_set_to_be_listed(ledger, key, monk
         updates.append(update_for(ledger, cursor=updates[-1].cursor))
     assert updates[0].api_keys[min(ids)] and updates[1].api_keys[min(ids)] is None
     assert {each for update in updates for each in update.api_keys} == ids
+
+
+def test_a_revocation_leads_a_new_set_that_begins_after_it(ledger, key, monkeypatch):
+    cursor = update_for(ledger).cursor
+    monkeypatch.setattr(spendable, "PAGE", 1)
+    ledger.revoke_api_key(key, account="payer")
+    ledger.set_default_overdraft(5)
+    update = update_for(ledger, cursor=cursor)
+    assert (update.first, update.last, update.api_keys) == (True, False, {key: None})
 
 
 def test_neither_revoking_nor_expiry_lets_an_account_flood(ledger, location, key, monkeypatch):

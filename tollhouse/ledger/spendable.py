@@ -67,10 +67,13 @@ def next_update(session: Session, manager: str, copy: Copy) -> Update | None:
     revision = revisions.latest(session)
     latest = revision[0]
     caught_up = _Cursor(view.digest(), revision, latest, latest, None, latest, None)
-    stored = _usable_cursor(session, view, copy.cursor)
+    earlier = _own_cursor(session, copy.cursor)
+    stored = earlier if earlier and earlier.view == caught_up.view else None
     if stored == caught_up and copy.current:
         return None
-    cursor = stored or _Cursor(view.digest(), revision, latest, 0, 0, latest, "")
+    # A new set drops old keys only at its end, and no revocation should wait for that.
+    keys_sent = earlier.keys if earlier else latest
+    cursor = stored or _Cursor(view.digest(), revision, latest, 0, 0, keys_sent, "")
     cursor.revision = revision
     payers = _next_changed(session, view, cursor) + _next_listed(session, view, cursor)
     changed_keys, cursor.keys = key_figures.changed(session, cursor.keys, latest)
@@ -89,14 +92,13 @@ def next_update(session: Session, manager: str, copy: Copy) -> Update | None:
     )
 
 
-def _usable_cursor(session: Session, view: _View, text: str | None) -> _Cursor | None:
-    """None unless it is from this view of this ledger's history."""
+def _own_cursor(session: Session, text: str | None) -> _Cursor | None:
+    """None unless it is from this ledger's history."""
     try:
         cursor = msgspec.json.decode(text or "", type=_Cursor)
     except (msgspec.DecodeError, RecursionError):
         return None
-    ours = cursor.view == view.digest() and revisions.happened(session, *cursor.revision)
-    return cursor if ours else None
+    return cursor if revisions.happened(session, *cursor.revision) else None
 
 
 def _next_changed(session: Session, view: _View, cursor: _Cursor) -> list[str]:
