@@ -1,7 +1,9 @@
 """Month ends, pages of a statement, and the totals behind them."""
 
+import base64
 import csv
 import io
+import json
 import random
 from datetime import date
 
@@ -100,6 +102,30 @@ def test_a_cursor_outlasts_new_fees_and_fits_no_other_statement(ledger):
     ]:
         with pytest.raises(LedgerError, match="cursor"):
             ledger.statement_page(account, **options)
+
+
+@pytest.mark.parametrize("newest_first", [False, True])
+def test_a_forged_cursor_cannot_make_a_page_read_the_whole_history(ledger, location, newest_first):
+    def queries(cursor):
+        made = []
+        sa.event.listen(sa.Engine, "before_execute", count := lambda *_: made.append(1))
+        try:
+            ledger.statement_page("payer", cursor=cursor, **asked)
+        finally:
+            sa.event.remove(sa.Engine, "before_execute", count)
+        return len(made)
+
+    for days, count in ((3, 20), (2, 2), (1, 20)):
+        with days_ago(location, days) as earlier:
+            for _ in range(count):
+                earlier.topup("payer", 1)
+    eve = date(2026, 12, 31)
+    asked = {"since": eve, "until": eve, "limit": 1, "newest_first": newest_first}
+    honest = ledger.statement_page("payer", **asked).next
+    fields = json.loads(base64.urlsafe_b64decode(honest + "=="))
+    for shown in (None, [2**62 if newest_first else 0, 0]):
+        forged = json.dumps([*fields[:3], 0, 2**62, 0, shown]).encode()
+        assert queries(base64.urlsafe_b64encode(forged).decode()) <= queries(honest) + 3
 
 
 def test_the_csv_has_both_balances_and_runs_no_formula(ledger):

@@ -31,7 +31,7 @@ from tollhouse.ledger.schema import (
 )
 from tollhouse.wire.price import Usage, usage_in
 
-MAX_PAGE_LINES = 5000
+MAX_PAGE_LINES = 1000
 # A transaction's lines are its fees, by position, and then one for the rest of what it moved.
 _REST = 2**31 - 1
 
@@ -88,15 +88,16 @@ def page(
         raise LedgerError(f"a page has from 1 to {MAX_PAGE_LINES:,} lines")
     account_id = find_account(session, account).id
     request = hashlib.sha256(msgspec.json.encode([account, period, newest_first])).hexdigest()[:12]
+    opening, closing, first, last = _bounds(session, account_id, period)
     if cursor is None:
-        opening, closing, first, last = _bounds(session, account_id, period)
-        place = _Cursor(
-            request, opening, closing, first, last, closing if newest_first else opening
-        )
+        balance = closing if newest_first else opening
+        place = _Cursor(request, opening, closing, first, last, balance)
     else:
         place = _decode(cursor, request)
     reader = _Reader(session, account_id, period, newest_first, limit + 1)
-    found = list(islice(reader.lines(place.first, place.last, place.shown), limit + 1))
+    # Kept within the period, or a forged cursor could have a page search the whole history.
+    first, last = max(first, place.first), min(last, place.last)
+    found = list(islice(reader.lines(first, last, place.shown), limit + 1))
     lines = []
     for number, position, time, kind, credits, details in found[:limit]:
         after = place.balance if newest_first else place.balance + credits
@@ -149,8 +150,10 @@ class _Reader:
 
     def lines(self, first: int, last: int, shown: tuple[int, int] | None) -> Iterator[_Found]:
         """Only the first `wanted` may be taken, since no more fees than that are read."""
-        if shown:
-            first, last = (first, shown[0]) if self.newest_first else (shown[0], last)
+        if shown and self.newest_first:
+            last = min(last, shown[0])
+        elif shown:
+            first = max(first, shown[0])
         while batch := self._transactions(first, last):
             # If a clock was once set back, other days' transactions lie among the period's.
             dated = [

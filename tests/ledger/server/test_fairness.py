@@ -83,6 +83,43 @@ def test_a_crowd_that_fills_every_reading_thread_delays_no_payment(serve, stall,
     assert served.bill("/v1/topups", "pay_1", account="ada", credits=5).json()["balance"] == 5
 
 
+def test_downloads_share_one_thread_and_delay_no_other_report(serve, stall, connect):
+    served = serve(request_seconds=20)
+    _, started = stall(served, "statement_csv")
+    for number in range(4):
+        connect(served, head(served, f"hog{number}", "GET /v1/account/statement.csv"))
+    eventually(lambda: started)
+    others_are_served(served)
+    assert len(started) == 1
+
+
+def test_a_report_lets_the_payment_in_progress_finish(serve, stall, connect, monkeypatch):
+    monkeypatch.setattr("tollhouse.ledger.server.lanes.GIVE_WAY_SECONDS", 60)
+    served = serve()
+    released, started = stall(served, "topup")
+    with ThreadPoolExecutor() as pool:
+        pool.submit(served.bill, "/v1/topups", "pay_1", account="hog", credits=5)
+        eventually(lambda: started)
+        reading = connect(served, head(served, "hog"))
+        served.make_key("owner", cap=1)
+        released.set()
+    assert b'"balance":5,' in next(line for line in reading.makefile("rb") if b"{" in line)
+
+
+def test_unread_answers_count_as_requests_in_progress(serve, connect):
+    served = serve(requests_per_caller=2)
+    served.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    served.charge("hog", *[1] * 1000, function="t" * 1000)
+    asking = head(served, "hog", "GET /v1/account/statement?limit=1000")
+    unread = [connect(served, asking) for _ in range(2)]
+    eventually(lambda: len(answered(unread)) == 2)
+    assert refusal(served.ask("hog", "GET", "")) == (429, "too_many_requests")
+    others_are_served(served)
+    for each in unread:
+        each.close()
+    eventually(lambda: served.ask("hog", "GET", "").is_success)
+
+
 def test_a_flood_of_connections_loses_its_own_and_no_request_in_progress(serve, stall, connect):
     served = serve(connections=10)
     released, started = stall(served, "summary")

@@ -9,6 +9,7 @@ from typing import Annotated, TypeVar
 from msgspec import Meta, Struct
 
 from tollhouse.ledger import (
+    MAX_PAGE_LINES,
     ApiKey,
     Earnings,
     Invoice,
@@ -18,10 +19,12 @@ from tollhouse.ledger import (
     Summary,
     csv_chunks,
 )
+from tollhouse.ledger.api_keys import DEFAULT_DAYS
+from tollhouse.ledger.earnings import USUAL_GROUPINGS
 from tollhouse.ledger.server.operations import Access, Call, Csv, Input, Operations
 
 OWN = Operations()
-MAX_PAGE_LINES = 1000
+_USUALLY_BY = ",".join(USUAL_GROUPINGS)
 
 Row = TypeVar("Row")
 
@@ -42,12 +45,12 @@ class PageWanted(Period):
 
 
 class Grouping(Period):
-    by: Annotated[str, Meta(description="Any of app, tool, day and month")] = "app,tool,day"
+    by: Annotated[str, Meta(description="Any of app, tool, day and month")] = _USUALLY_BY
 
 
 class KeyWanted(Input):
     cap: Annotated[int, Meta(description="The most that it can spend")]
-    days: Annotated[int, Meta(description="Until it expires")] = 30
+    days: Annotated[int, Meta(description="Until it expires")] = DEFAULT_DAYS
     apps: Annotated[list[str], Meta(description="The only apps that it pays")] | None = None
     name: str | None = None
 

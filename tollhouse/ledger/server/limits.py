@@ -12,6 +12,6 @@ class Limits:
     body_bytes: int = 64 * KIB
     # Longer than a load balancer keeps a connection for reuse, which is commonly 60 s.
     idle_seconds: float = 75
-    # For a request's body, for its work, and for each part of a download.
+    # For a request's body, for its work, and for its answer or each part of a download.
     request_seconds: float = 30
     shutdown_seconds: float = 10

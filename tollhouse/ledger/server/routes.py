@@ -1,9 +1,10 @@
 """Serves the declared operations: admit, read, work in a lane, answer."""
 
 import asyncio
+import contextlib
 import functools
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 from aiohttp import web
@@ -69,7 +70,11 @@ class Routes:
             answer = await run(work)
             if operation.gives == Csv:
                 return await self._download(request, lambda: run(lambda: next(answer, None)))
-            return json_answer(answer, operation.status)
+            # Sent from here, or answers left unread would fill memory under no limit.
+            response = json_answer(answer, operation.status)
+            async with _sending(request, response), asyncio.timeout(self._seconds):
+                await response.write_eof()
+            return response
 
     async def _run(self, lane: Lane, subject: str, job: Callable[[], Result]) -> Result:
         try:
@@ -83,17 +88,24 @@ class Routes:
     ) -> web.StreamResponse:
         part = await next_part()  # before the head, so that a refusal can still be said
         response = web.StreamResponse(headers=_CSV_HEADERS)
-        try:
-            await response.prepare(request)
+        async with _sending(request, response):
             while part is not None:
                 async with asyncio.timeout(self._seconds):
                     await response.write(part.encode())
                 part = await next_part()
-        except (Problem, LedgerError, TimeoutError, ConnectionError) as error:
-            log.info("a download broke off: %r", error)
-            if request.transport:
-                request.transport.abort()  # so that a part is not taken for the whole
         return response
+
+
+@contextlib.asynccontextmanager
+async def _sending(request: web.Request, response: web.StreamResponse) -> AsyncIterator[None]:
+    await response.prepare(request)
+    try:
+        yield
+    except (Problem, LedgerError, TimeoutError, ConnectionError) as error:
+        if not isinstance(error, OSError):  # those are the caller's doing, who could fill the log
+            log.info("a download broke off: %r", error)
+        if request.transport:
+            request.transport.abort()  # so that a part is not taken for the whole
 
 
 def _constant(document: object) -> Callable[[web.Request], Awaitable[web.Response]]:
