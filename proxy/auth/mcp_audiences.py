@@ -8,6 +8,9 @@ from tollhouse.manifest.routes import BadPath, route_key
 
 # We do not know on which port callers reach us, so the port is not compared.
 _URL = re.compile(r"(?i:https)://([^/:?#]{1,254})(?::[0-9]{1,5})?(/[^?#]{0,1024})")
+# An owner chooses their server's path, and may hold tokens for it that were never meant to pay.
+# So even where the operator asks for no scope, a token for such a path pays only with this one.
+OWN_PATH_SCOPE = "tollhouse:pay"
 _MOST_AUDIENCES = 16  # that are looked at, since a stranger can write any number
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from tollhouse.proxy.auth.mcp_audiences import could_be_endpoint, mcp_hosts
+from tollhouse.proxy.auth.mcp_audiences import OWN_PATH_SCOPE, could_be_endpoint, mcp_hosts
 from tollhouse.proxy.config.settings import Auth
 from tollhouse.proxy.core.caller import Claims, KeyFault
 from tollhouse.proxy.core.messages import ApiKey
@@ -66,7 +66,8 @@ class Tokens:
     ) -> None:
         self.keys = KeySet(refresh)
         self.wrong_audience = wrong_audience(auth)
-        self._lacks_scope = f"the token lacks the scope {auth.pay_scope}, which paying needs"
+        self._scope = auth.pay_scope or OWN_PATH_SCOPE
+        self._lacks_scope = f"the token lacks the scope {self._scope}, which paying needs"
         self._auth = auth
         self._capacity = capacity
         self._api_keys = Together(find_api_keys, _LOOKUP_GAP_SECONDS)
@@ -127,6 +128,9 @@ class Tokens:
             and is_subject(via)
             and not identity.roles
         )
+        hosts = self.mcp_hosts_in(claims)
+        for_own_path = not identity.platform and hosts != mcp_hosts(named, {})
+        may_pay = has_scope(claims, self._scope) if for_own_path else identity.may_pay
         return Token(
             Claims(identity.subject, identity.roles, claims.get("containers", msgspec.UNSET)),
             identity.expires,
@@ -134,8 +138,8 @@ class Tokens:
             tool_of=named[0].removeprefix("app:") if tool else None,
             via=str(via) if tool else "",
             withheld=self._spends(claims),
-            cannot_pay="" if identity.may_pay else self._lacks_scope,
-            mcp_hosts=self.mcp_hosts_in(claims),
+            cannot_pay="" if may_pay else self._lacks_scope,
+            mcp_hosts=hosts,
         )
 
     def mcp_hosts_in(self, claims: dict[str, Any]) -> tuple[str, ...]:
@@ -150,14 +154,14 @@ class Tokens:
         return len(segments) > _MOST_SEGMENTS or any(map(self._spends, map(claims_in, segments)))
 
     def _spends(self, claims: dict[str, Any]) -> bool:
-        named, scope = audiences(claims), self._auth.pay_scope
+        named = audiences(claims)
         ours = claims.get("iss") == self._auth.issuer
         return (
             "vault_op" in claims
             or any(name in named for name in (self._auth.audience, *_PLATFORM_AUDIENCES))
             or ("act" in claims and any(name.startswith("app:") for name in named))
             or (ours and is_for_platform(claims, self._auth))
-            or (ours and bool(scope and has_scope(claims, scope)) and could_be_endpoint(named))
+            or (ours and has_scope(claims, self._scope) and could_be_endpoint(named))
             or bool(self.mcp_hosts_in(claims))
         )
 

@@ -1,10 +1,13 @@
 """Tells an MCP client where to get a token: RFC 9728's metadata, and RFC 6750's challenge."""
 
 from tollhouse.manifest.mcp_paths import escaped_path
+from tollhouse.manifest.routes import route_key
+from tollhouse.proxy.auth.mcp_audiences import OWN_PATH_SCOPE
 from tollhouse.proxy.config.settings import Auth
 from tollhouse.proxy.core.apps import App
 from tollhouse.proxy.core.errors import method_not_allowed
 from tollhouse.proxy.core.exchange import Reply, Request, send_json
+from tollhouse.wire.mcp import PATH
 
 METADATA_PATH = "/.well-known/oauth-protected-resource"  # the endpoint's own path follows it
 
@@ -19,8 +22,8 @@ async def serve_metadata(app: App, auth: Auth, request: Request, reply: Reply) -
         "authorization_servers": [auth.issuer],
         "bearer_methods_supported": ["header"],
     }
-    if auth.pay_scope:
-        metadata["scopes_supported"] = [auth.pay_scope]
+    if scope := _scope_for(request, auth):
+        metadata["scopes_supported"] = [scope]
     await send_json(reply, metadata)
 
 
@@ -28,11 +31,15 @@ def challenge(app: App, auth: Auth, request: Request, error: str | None) -> tupl
     said = {
         "realm": "tollhouse",
         "error": error,
-        "scope": auth.pay_scope,
+        "scope": _scope_for(request, auth),
         "resource_metadata": _url(app, request, METADATA_PATH + request.path),
     }
     parameters = ", ".join(f'{name}="{value}"' for name, value in said.items() if value)
     return b"WWW-Authenticate", f"Bearer {parameters}".encode()
+
+
+def _scope_for(request: Request, auth: Auth) -> str | None:
+    return auth.pay_scope or (None if route_key(request.path).endswith(PATH) else OWN_PATH_SCOPE)
 
 
 def _url(app: App, request: Request, path: str) -> str:

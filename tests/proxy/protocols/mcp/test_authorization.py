@@ -158,3 +158,25 @@ def test_no_app_sees_a_token_that_would_pay_if_it_became_an_mcp_server(manager):
         token = issued(manager, "https://other.test/mcp", scope=scope)
         assert rpc(manager, "other.test", "/mcp", {}, token).status == 200
         assert bool(manager.app.requests[-1].header("authorization")) == seen
+
+
+def test_by_default_a_token_for_a_path_that_the_owner_chose_pays_only_with_a_scope(deploy):
+    manager = deploy(start=False)
+    manager.config["apps"].append(manager.entry(SERVER, "server", "server.test", app_id="2" * 32))
+    manager.start()
+
+    def call(path, scope):
+        token = issued(manager, f"https://server.test{path}", scope=scope)
+        return rpc(manager, "server.test", path, tool_call(), token)
+
+    refused = call("/mcp", "read")
+    assert refused.status == 403
+    assert 'scope="tollhouse:pay"' in refused.headers["WWW-Authenticate"]
+    for accepted in (call("/mcp", "tollhouse:pay"), call(PATH, "read")):
+        assert accepted.json()["result"]["_meta"]["tollhouse/refusal"] == "approval_required"
+    for path, scopes in (("/mcp", ["tollhouse:pay"]), (PATH, None)):
+        metadata = manager.request("GET", METADATA + path, host="server.test").json()
+        assert metadata.get("scopes_supported") == scopes
+    token = issued(manager, "https://localhost/api", scope="tollhouse:pay")
+    assert manager.request("POST", "/free", token).status == 200
+    assert manager.app.requests[-1].header("authorization") is None
