@@ -81,7 +81,7 @@ def build_disk(
     output.mkdir(parents=True, exist_ok=True)
     for name in ("tollhouse.raw", "tollhouse.efi"):
         shutil.move(made / name, output / name)
-    (output / "packages.txt").write_text(_versions(made, tools))
+    (output / "packages.txt").write_text(_versions(made, tools, cache))
 
 
 def _tools(mirrors: Mirrors, cache: Path) -> Path:
@@ -148,11 +148,16 @@ def pins_for_image(lock: str) -> str:
     return "".join(pins)
 
 
-def _versions(made: Path, tools: Path) -> str:
+def _versions(made: Path, tools: Path, cache: Path) -> str:
     manifest = json.loads((made / "tollhouse.manifest").read_text())
     image = [f"debian {p['name']} {p['version']}\n" for p in manifest["packages"]]
     frozen = (made / "python.txt").read_text().replace("==", " ")
     python = [f"python {line}" for line in frozen.splitlines(keepends=True)]
-    query = ("dpkg-query", f"--admindir={tools}/var/lib/dpkg", "--show", "--showformat")
-    used = run(*query, "tool ${Package} ${Version}\n", capture=True)
-    return "".join([*sorted(image), *python, (made / "build.txt").read_text(), used])
+    [overlay] = cache.glob("root/*.build.cache")  # where mkosi installed the compiler
+    building = _installed("build", overlay), (made / "build.txt").read_text()
+    return "".join([*sorted(image), *python, *building, _installed("tool", tools)])
+
+
+def _installed(kind: str, root: Path) -> str:
+    query = ("dpkg-query", f"--admindir={root}/var/lib/dpkg", "--show", "--showformat")
+    return run(*query, kind + " ${Package} ${Version}\n", capture=True)

@@ -197,6 +197,12 @@ def test_two_builds_are_identical(image, build, tmp_path):
         assert filecmp.cmp(image.folder / name, again.folder / name, shallow=False), name
 
 
+def test_it_is_compiled_and_names_its_compiler(first, image):
+    assert '"build":"compiled, CPython' in first.console
+    listed = (image.folder / "packages.txt").read_text()
+    assert "\nbuild gcc " in listed and "\ndebian gcc " not in listed
+
+
 def test_an_app_is_loaded_by_digest_and_paid_under_the_builds_policy(first, outside):
     assert first.readiness == 200
     assert (first.paid.text, first.paid.charged) == (ANSWER, PRICE)

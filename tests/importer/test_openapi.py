@@ -186,7 +186,7 @@ ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
     [
         ("", "no OpenAPI description"),
         ("swagger: '2.0'", "convert it"),
-        ('{"openapi": "3.1.0",}', "1:21: not JSON"),
+        ('{"openapi": "3.1.0",]', "1:21: not JSON"),
         ("openapi: 3.1.0\n\tpaths:", "line 2: not YAML"),
         ("openapi: 3.1.0\npaths: {}", "nothing to sell"),
         (YAML + "      x-privasys: {}", 'line 13: the key "x-privasys" appears twice'),
