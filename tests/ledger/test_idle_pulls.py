@@ -63,6 +63,16 @@ def test_with_a_manager_that_takes_balances(deploy, location):
     )
 
 
+def test_naming_a_tokens_account_takes_no_longer_with_many_apps(tmp_path):
+    def work_with(apps):
+        with Ledger(location := tmp_path / "ledger.db") as ledger:
+            for app in apps:
+                ledger.register(f"app{app}", owner="owner", manager=MANAGER, issuer=ISSUER)
+        return idle_work(location, lambda ledger: ledger.account_of(ISSUER, "payer"))
+
+    assert work_with(range(1)) == work_with(range(1, 20)) > 0
+
+
 def test_with_a_manager_that_takes_blocked_payers(location):
     manager, sent = MockManager(), []
     block = manager.block

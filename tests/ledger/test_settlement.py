@@ -106,6 +106,7 @@ def test_one_subject_at_two_issuers_is_two_accounts(ledger):
         f"{ISSUER}#{lookalike}": -1000,
         "owner": 1111 * 85 // 100,
     }
+    assert ledger.account_of(OTHER_ISSUER, "payer") == lookalike
     assert settle(ledger, *events).duplicates == 4
     with pytest.raises(LedgerError, match="accounts of its own"):
         ledger.register("x", owner="o", manager=MANAGER, issuer=OTHER_ISSUER, same_accounts=True)
@@ -118,6 +119,7 @@ def test_an_issuer_that_moved_can_keep_its_accounts(ledger):
     assert not ledger.register("browser", **moved).qualified
     settle(ledger, event(1, issuer=OTHER_ISSUER))
     assert ledger.balance("payer").balance == -2
+    assert {ledger.account_of(each, "payer") for each in (ISSUER, OTHER_ISSUER)} == {"payer"}
 
 
 def test_a_mistyped_issuer_is_mended_by_replacing_and_retrying(location):
@@ -130,6 +132,8 @@ def test_a_mistyped_issuer_is_mended_by_replacing_and_retrying(location):
         ledger.register("browser", **app, issuer=ISSUER, replace=True)
         assert ledger.retry().settled == 1
         assert ledger.balances().accounts == {"payer": -5000, "owner": 4250}
+        named = [ledger.account_of(each, "payer") for each in (ISSUER, ISSUER + "/")]
+        assert named == ["payer", f"{ISSUER}/#payer"]
 
 
 def test_a_refund_falls_on_whoever_owned_the_app_at_the_time(ledger):

@@ -61,6 +61,21 @@ def test_racing_cash_outs_cannot_take_the_same_earnings(ledger, location):
     assert errors.count(None) == 1
 
 
+def test_racing_refunds_and_reversals_each_happen_once(ledger, location):
+    topup = ledger.topup("payer", 1000).transaction
+    settle(ledger, fee := event(300))
+
+    def undo(key):
+        with Ledger(location) as own:
+            refunded = own.refund(fee["call_id"], key=key and f"refund {key}")
+            return refunded.repeated, own.reverse(topup, key=key).repeated
+
+    with ThreadPoolExecutor(4) as threads:
+        repeated = list(threads.map(undo, ["a", "a", "b", None]))
+    assert [each.count(False) for each in zip(*repeated, strict=True)] == [1, 1]
+    assert ledger.balances().accounts == {"payer": 0, "owner": 0}
+
+
 def test_a_report_reads_one_snapshot_and_delays_no_writer(ledger):
     settle(ledger, *(event(1) for _ in range(3)))
     lines = ledger.statement("payer")

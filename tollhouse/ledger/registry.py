@@ -10,6 +10,8 @@ from tollhouse.ledger.database import Session
 from tollhouse.ledger.errors import LedgerError
 from tollhouse.ledger.schema import accounts, registrations, tools
 
+_HAS_SETTLED = sa.exists().where(tools.c.registration_id == registrations.c.id)
+
 
 @dataclass(frozen=True, slots=True)
 class Registration:
@@ -87,9 +89,16 @@ def register(
 
 
 def account_of(session: Session, issuer: str, subject: str) -> str:
-    """The account that would pay a fee of this subject's."""
-    naming = _naming_in_use(session) | {each.issuer: each.qualified for each in in_force(session)}
-    return names.account_name(issuer, subject, qualified=naming.get(issuer, bool(naming)))
+    """The account that would pay a fee of this subject's. Each request of the API asks this."""
+    row, later = registrations.c, registrations.alias().c
+    replaced = sa.exists().where(
+        later.id > row.id, later.manager == row.manager, later.app == row.app
+    )
+    counting = sa.select(row.qualified).where(row.issuer == issuer, _HAS_SETTLED | ~replaced)
+    qualified = session.execute(counting.order_by(row.id.desc()).limit(1)).scalar()
+    if qualified is None:
+        qualified = session.next_id(registrations) > 1  # another issuer came first
+    return names.account_name(issuer, subject, qualified=qualified)
 
 
 def has_owned_an_app(session: Session, account_id: int) -> bool:
@@ -100,7 +109,5 @@ def has_owned_an_app(session: Session, account_id: int) -> bool:
 def _naming_in_use(session: Session) -> dict[str, bool]:
     """Issuers under which fees have settled. One that was mistyped and replaced leaves no mark."""
     row = registrations.c
-    query = sa.select(row.issuer, row.qualified).where(
-        sa.exists().where(tools.c.registration_id == row.id)
-    )
+    query = sa.select(row.issuer, row.qualified).where(_HAS_SETTLED)
     return {found.issuer: found.qualified for found in session.execute(query)}
