@@ -18,7 +18,7 @@ def b64u(data: bytes) -> str:
 def from_b64u(text: str) -> bytes:
     """Tolerates padding, but no second spelling of the same bytes. Raises ValueError."""
     bare = text.rstrip("=")
-    data = base64.urlsafe_b64decode(bare + "==")
+    data = base64.b64decode(bare.replace("-", "+").replace("_", "/") + "==")
     if b64u(data) != bare:
         raise ValueError("not base64url")
     return data

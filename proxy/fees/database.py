@@ -134,7 +134,8 @@ class Database:
         try:
             connection = self._connection = self._connection or self._open()
             with connection:
-                connection.execute(jobs[0].begin)
+                if begin := jobs[0].begin:  # an empty statement can raise the last one's error
+                    connection.execute(begin)
                 _perform(connection, jobs)
         except Exception as error:
             self.failures += 1
