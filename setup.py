@@ -28,7 +28,9 @@ def can_compile() -> bool:
 
 def lay_out_packages() -> None:
     """As they are installed, since mypy cannot follow `package-dir`."""
-    shutil.rmtree(WORK, ignore_errors=True)
+    # A module left by an earlier build would hide its source, and not fit the new library.
+    for stale in (WORK, *WORK.parent.glob("lib.*")):
+        shutil.rmtree(stale, ignore_errors=True)
     for package, folder in PROJECT["setuptools"]["package-dir"].items():
         shutil.copytree(folder, WORK / package.replace(".", "/"))
     # The only library whose types shape the code. Any other is Any, whether installed or not.

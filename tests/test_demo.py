@@ -101,9 +101,13 @@ def test_the_issuer_says_why_it_cannot_listen(listen, cause):
     assert result.returncode and cause in result.stderr and "Traceback" not in result.stderr
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_demo_runs_outside_the_checkout(tmp_path, source, monkeypatch):
-    monkeypatch.setenv("TOLLHOUSE_COMPILE", "0")  # the smoke test runs a compiled wheel
+@pytest.mark.parametrize(
+    ("source", "setting"), [("wheel", "CC=false"), ("git", "TOLLHOUSE_COMPILE=0")]
+)
+def test_an_installed_demo_runs_outside_the_checkout(tmp_path, source, setting, monkeypatch):
+    """With no working compiler, or told not to use it. The smoke test runs a compiled wheel."""
+    monkeypatch.delenv("TOLLHOUSE_COMPILE", raising=False)
+    monkeypatch.setenv(*setting.split("="))
     if not (ROOT / ".git").exists():
         unavailable("this is not a git checkout")
     # A fresh environment that borrows our dependencies, though not the editable Tollhouse.
@@ -127,5 +131,6 @@ def test_an_installed_demo_runs_outside_the_checkout(tmp_path, source, monkeypat
             ("tollhouse/", "wire/", "manifest/", "attestation/", "sandbox/", "tokens/", "proxy/")
         ):
             assert (packages / "tollhouse" / name.removeprefix("tollhouse/")).exists()
+    assert not list(packages.rglob("*.so"))
     demo = [tmp_path / "env/bin/tollhouse", "demo", "--once"]
     assert_whole_tour(subprocess.check_output(demo, cwd=tmp_path, text=True))
