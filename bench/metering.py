@@ -118,7 +118,8 @@ def cpu_for_each_event(count: int) -> list[list[str]]:
         for name, rule in (("Flat", {"credits": 5000}), ("Metered", RULE)):
             manager = prepaid(rig.manager([tool("chat", price=rule)], app_port=port))
             loads.append((Door.of(manager, name), approval(manager, rule)))
-        options = {"connections": count, "seconds": STREAM_SECONDS + 2}
+        # With no body, since Caddy writes one apart, and the app takes each write for a request.
+        options = {"connections": count, "seconds": STREAM_SECONDS + 2, "body": b""}
         runs = [threads.submit(rig.wrk, door, "/chat", sent, **options) for door, sent in loads]
         time.sleep(1)
         before, began = [cpu_seconds(door.pid) for door, _ in loads], time.monotonic()
