@@ -51,8 +51,9 @@ lock:
 	$(LOCK) pyproject.toml --extra postgres --extra wasm -c requirements-dev.txt -o requirements.txt
 	$(BUILD_REQUIRES) | $(LOCK) - -c requirements-dev.txt -o requirements-build.txt
 
+# The lock is whole. Left to resolve an extra, an older pip asks for a newer release than is locked.
 $(READY): requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q --require-hashes -r requirements-dev.txt
+	$(BIN)/pip install -q --require-hashes --no-deps -r requirements-dev.txt
 	$(BIN)/pip install -q --no-deps --no-build-isolation -e .
 	@touch $@
