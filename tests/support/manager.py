@@ -109,6 +109,7 @@ class Manager:
         self.issuer = RunningIssuer()
         self.app = ScriptedApp()
         self.process = None
+        self.orphans = set()
         self.port = 0
         self.prefix = prefix  # a command that runs the manager, such as prlimit
         self.forked = forked
@@ -147,6 +148,7 @@ class Manager:
     # The process.
 
     def spawn(self):
+        eventually(lambda: not any(map(is_running, self.orphans)))  # they hold the port
         config = {"listen": f"127.0.0.1:{self.port}", **self.config}
         self.config_path.write_text("".join(f"{k} = {to_toml(v)}\n" for k, v in config.items()))
         arguments = ["serve", "--config", self.config_path]
@@ -181,6 +183,7 @@ class Manager:
         return status
 
     def kill(self):
+        self.orphans = children_of(self.process.pid)
         self.stop(signal.SIGKILL)
 
     def restart(self):
