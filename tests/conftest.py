@@ -2,8 +2,10 @@ import contextlib
 import gc
 
 import pytest
+from playwright.sync_api import expect
 
 import tests.support.bytecode  # noqa: F401
+from tests.support.browser import chromium
 from tests.support.manager import Manager
 from tests.support.oidc import running_oidc
 
@@ -31,6 +33,13 @@ def pytest_collection_modifyitems(items):
     """Files with a test that asks for more time go first, so that none is left to run alone."""
     slow = {item.path for item in items if item.get_closest_marker("timeout")}
     items.sort(key=lambda item: item.path not in slow)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    expect.set_options(timeout=30_000)
+    with chromium() as browser:
+        yield browser
 
 
 @contextlib.contextmanager

@@ -8,9 +8,9 @@ from tollhouse.tokens.errors import BadToken
 from tollhouse.tokens.roles import has_scope, roles_in, strings
 from tollhouse.tokens.rules import Rules
 from tollhouse.tokens.signatures import KeySet, unverified_claims
+from tollhouse.wire.balances import MAX_SUBJECT_BYTES
 
 _SKEW_SECONDS = 60  # by which the issuer's clock may be ahead. A token never outlives its `exp`.
-_MAX_SUBJECT_BYTES = 255  # OpenID Connect Core, section 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +84,7 @@ def is_subject(text: object) -> bool:
         isinstance(text, str)
         and text.isprintable()
         and text == text.strip()
-        and 0 < len(text.encode()) <= _MAX_SUBJECT_BYTES
+        and 0 < len(text.encode()) <= MAX_SUBJECT_BYTES
     )
 
 

@@ -5,7 +5,6 @@ import re
 import secrets
 
 PREFIX = "thk_"
-SECRET = re.compile(rb"thk_[0-9a-f]{64}")
 MUCH_OF_A_SECRET = re.compile(rb"thk_[0-9a-f]{32}")  # as one that was mistyped still has
 ID_PATTERN = r"^key_[0-9a-f]{16}\Z"
 

@@ -16,13 +16,14 @@ from tollhouse.proxy.core.exchange import Context, Handler, Request, refuse
 from tollhouse.proxy.core.link import PeerGone
 from tollhouse.proxy.core.logs import RequestRecord, log_bug
 from tollhouse.proxy.core.shares.holdings import Standing
-from tollhouse.proxy.core.shares.usage import Owner, client_of
+from tollhouse.proxy.core.shares.usage import Owner
 from tollhouse.proxy.http.parser import Incoming, RequestParser
 from tollhouse.proxy.http.reply import HttpReply
 from tollhouse.proxy.http.shares import ConnectionShares
 from tollhouse.proxy.http.stream import CallerStream, Upload
 from tollhouse.proxy.http.turns import Turns
 from tollhouse.wire.sizes import KIB
+from tollhouse.wire.sockets import client_of
 from tollhouse.wire.tls import TlsTransport
 
 # Many clients write a body apart from its head. One that is whole can be checked before it is sent

@@ -8,9 +8,9 @@ from tollhouse.proxy.core.errors import Refusal, retry_after
 from tollhouse.proxy.core.exchange import Handler, Reply, ReplyFilter, Request, refuse
 from tollhouse.proxy.core.hub import RateLimiter
 from tollhouse.proxy.core.metrics import Tally
-from tollhouse.proxy.core.shares.usage import client_of
 from tollhouse.proxy.protocols.cors import ALLOW_ORIGIN, preflight_headers, preflight_method
 from tollhouse.wire.headers import Headers, list_items
+from tollhouse.wire.sockets import client_of
 
 _CROSS_IN = frozenset(
     b"accept accept-encoding accept-language cache-control content-type content-length host"

@@ -4,10 +4,8 @@ import contextlib
 from functools import partial
 
 import pytest
-from playwright.sync_api import expect
 
 from tests.explorer.driving import visit, watched
-from tests.support.browser import chromium
 from tests.support.forks import Fork
 from tests.support.manager import eventually
 
@@ -57,13 +55,6 @@ def explore(launch):
 @pytest.fixture(scope="module")
 def link(explore, module_manager):
     return explore(module_manager)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=30_000)
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture

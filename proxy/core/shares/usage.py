@@ -1,7 +1,6 @@
 """Who holds how much of one bounded thing, and who must give way. No I/O."""
 
 import heapq
-import ipaddress
 import itertools
 from typing import Generic, TypeVar
 
@@ -10,14 +9,6 @@ Owner = tuple[str, object]  # an app, and in it a payer or an address
 Key = TypeVar("Key")
 
 _order = itertools.count()
-
-
-def client_of(address: str) -> str:
-    """Who counts as one address. One IPv6 host commands a whole /64."""
-    if ":" not in address:
-        return address
-    parsed = ipaddress.IPv6Address(address)
-    return str(parsed.ipv4_mapped or parsed.packed[:8].hex())
 
 
 class Ranking(Generic[Key]):

@@ -9,7 +9,6 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.ledger.server.served import Served
-from tests.support.browser import chromium
 from tollhouse.ledger.server.sign_in import PageClient
 from tollhouse.manifest.money import MAX_CREDITS
 
@@ -47,13 +46,6 @@ def site(tmp_path_factory, oidc):
     client = oidc.register(redirect_uris=[served.url])["client_id"]
     with served.running(PageClient(client, {"scope": "openid pay"}), {"pay_scope": "pay"}):
         yield served
-
-
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=30_000)
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture

@@ -10,10 +10,10 @@ import pytest
 from tollhouse.attestation import binding
 from tollhouse.attestation.errors import ProviderError
 from tollhouse.proxy.core.errors import Refusal
-from tollhouse.proxy.core.shares.usage import client_of
 from tollhouse.proxy.evidence import quotes as module
 from tollhouse.proxy.evidence.attest import Pacer
 from tollhouse.proxy.evidence.quotes import Quotes
+from tollhouse.wire.sockets import client_of
 
 
 class SlowProvider:

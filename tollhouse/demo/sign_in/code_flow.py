@@ -1,7 +1,5 @@
 """The authorization code flow with PKCE, for pages on this machine."""
 
-import base64
-import hashlib
 import re
 import secrets
 from collections.abc import Callable
@@ -9,6 +7,7 @@ from collections.abc import Callable
 from aiohttp import web
 from yarl import URL
 
+from tollhouse.attestation.encoding import b64u, sha256
 from tollhouse.pages import PageFiles
 
 _LOCAL = re.compile(r"https?://(127\.0\.0\.1|localhost|\[::1\])(:\d{1,5})?/\S*")
@@ -44,9 +43,9 @@ class CodeFlow:
     async def _redeem(self, request: web.Request) -> web.Response:
         form = await request.post()
         subject, challenge = self._codes.pop(str(form.get("code")), ("", ""))
-        digest = hashlib.sha256(str(form.get("code_verifier")).encode()).digest()
+        digest = sha256(str(form.get("code_verifier")).encode())
         any_page = {"Access-Control-Allow-Origin": "*"}
-        if base64.urlsafe_b64encode(digest).decode().rstrip("=") != challenge:
+        if b64u(digest) != challenge:
             return web.json_response({"error": "invalid_grant"}, status=400, headers=any_page)
         granted = {"access_token": self._token_for(subject), "token_type": "Bearer"}
         return web.json_response(granted, headers=any_page)

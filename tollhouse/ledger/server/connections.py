@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ipaddress
 import logging
 import socket
 import ssl
@@ -13,7 +12,7 @@ from dataclasses import dataclass, field
 
 from tollhouse.ledger.server.limits import Limits
 from tollhouse.ledger.server.problems import try_later
-from tollhouse.wire.sockets import reset_on_close
+from tollhouse.wire.sockets import client_of, reset_on_close
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +28,6 @@ class _Connection:
     @property
     def holder(self) -> tuple[str, str]:
         return ("address", self.address) if self.caller is None else ("caller", self.caller)
-
-
-def _address(host: str) -> str:
-    """One customer usually has a whole IPv6 /64."""
-    return str(ipaddress.ip_network((host, 64), strict=False)) if ":" in host else host
 
 
 class Connections:
@@ -68,7 +62,7 @@ class Connections:
                     await asyncio.sleep(0.1)
                     continue
                 self._make_room()
-                self._open[accepted.fileno()] = _Connection(accepted, _address(peer[0]))
+                self._open[accepted.fileno()] = _Connection(accepted, client_of(peer[0]))
                 tasks.create_task(shake_hands(accepted))
                 await asyncio.sleep(0)  # or a flood of connections would be all that is served
 
