@@ -10,7 +10,6 @@ import msgspec
 
 from tollhouse.attestation.sealed.channel import SessionKeys
 from tollhouse.proxy.core.apps import App
-from tollhouse.proxy.core.holds import CAP_MARK
 from tollhouse.proxy.core.leaf import IssuedLeaf
 from tollhouse.wire.price import Usage
 
@@ -66,27 +65,14 @@ class Fee(msgspec.Struct, gc=False, omit_defaults=True):
     api_key: str | None = None  # the id of the key that paid
 
 
-@dataclass(frozen=True, slots=True)
-class FeeBatch:
-    """Some fees of one app, already in JSON, so that the hub need not look at each."""
+class FeeBatch(msgspec.Struct, frozen=True, gc=False):
+    """Some fees of one app, packed by `fees/batches.py` so that the hub need not look at each."""
 
     app: str
     count: int
     credits: int
-    events: str
+    events: bytes
     by_payer: dict[str, int]  # their credits, and under their caps' names those of API keys
-
-    @staticmethod
-    def of(fees: list[Fee]) -> "FeeBatch":
-        credits: dict[str, int] = {}
-        for fee in fees:
-            credits[fee.caller_sub] = credits.get(fee.caller_sub, 0) + fee.credits
-        total = sum(credits.values())
-        for fee in fees:
-            if fee.api_key:
-                cap = CAP_MARK + fee.api_key
-                credits[cap] = credits.get(cap, 0) + fee.credits
-        return FeeBatch(fees[0].app, len(fees), total, msgspec.json.encode(fees).decode(), credits)
 
 
 class Kept(msgspec.Struct, array_like=True):

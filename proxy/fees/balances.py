@@ -8,9 +8,9 @@ import msgspec
 
 from tollhouse.proxy.core.holds import CAP_MARK
 from tollhouse.proxy.core.messages import ApiKey, Terms
-from tollhouse.proxy.fees import api_keys
+from tollhouse.proxy.fees import api_keys, ring
 from tollhouse.proxy.fees.database import read_state, write_state
-from tollhouse.proxy.fees.unsettled import STORED, Unsettled, last_seq, owners
+from tollhouse.proxy.fees.unsettled import STORED, Unsettled, owners
 from tollhouse.wire.balances import Copy, Update
 
 
@@ -87,15 +87,9 @@ def terms(connection: Connection, issuer: str) -> Terms:
     return Terms(progress.heard, owners(connection) if progress.issuer == issuer else {})
 
 
-def _oldest_seq(connection: Connection) -> int | None:
-    oldest: int | None = connection.execute("SELECT min(seq) FROM fees").fetchone()[0]
-    return oldest
-
-
 def describe(connection: Connection, reader: Reader, blocked: int = 0) -> Copy:
     progress, epoch = _progress(connection), read_state(connection, "epoch")
-    oldest = _oldest_seq(connection)
-    acknowledged = oldest - 1 if oldest else last_seq(connection)
+    acknowledged = ring.acknowledged(connection)
     version = f"{reader.run}-{epoch}-{progress.stamp}-{acknowledged}"
     current = progress.included == acknowledged and progress.issuer == reader.issuer
     return Copy(version, reader.issuer, epoch, acknowledged, progress.cursor, current, blocked)
@@ -105,8 +99,9 @@ def apply(
     connection: Connection, reader: Reader, update: Update, fees: Unsettled
 ) -> Applied | None:
     """None, with nothing changed, unless the figures include just the acknowledged fees."""
-    copy, oldest = describe(connection, reader), _oldest_seq(connection)
-    if update.version != copy.version or (oldest and oldest <= update.settled):
+    copy = describe(connection, reader)
+    settled_here = min(update.settled, ring.last_seq(connection))
+    if update.version != copy.version or settled_here > copy.acknowledged:
         return None
     progress = _progress(connection)
     if progress.issuer != reader.issuer:

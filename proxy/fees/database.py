@@ -10,6 +10,7 @@ import itertools
 import queue
 import sqlite3
 import threading
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -17,7 +18,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tollhouse.proxy.core.logs import log
-from tollhouse.proxy.fees.disk import Disk
+from tollhouse.proxy.fees.batches import pack
+from tollhouse.proxy.fees.disk import PAGE_BYTES, Disk
 from tollhouse.proxy.fees.schema import FORMAT_VERSION, MIGRATIONS
 
 ROWS_AT_ONCE = 64
@@ -185,7 +187,8 @@ def _perform(connection: sqlite3.Connection, jobs: list[_Job]) -> None:
 
 
 def _is_damage(error: Exception) -> bool:
-    return isinstance(error, _Damaged) or getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    return code in _DAMAGE or isinstance(error, (_Damaged, zlib.error))
 
 
 def _connect(path: Path) -> sqlite3.Connection:
@@ -194,6 +197,8 @@ def _connect(path: Path) -> sqlite3.Connection:
     path.touch(mode=0o600)  # it names every payer, and SQLite gives its log the same permissions
     connection = sqlite3.connect(path, isolation_level=None)
     try:
+        connection.create_function("pack", 1, pack)
+        connection.execute(f"PRAGMA page_size = {PAGE_BYTES}")
         connection.execute("PRAGMA journal_mode = WAL")
         connection.execute("PRAGMA synchronous = FULL")
         found = connection.execute("PRAGMA user_version").fetchone()[0]

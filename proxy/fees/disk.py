@@ -4,15 +4,18 @@ On a full disk SQLite cannot even delete, since a change goes to its log first. 
 space back. Once that is spent, the database may not grow until the file can be made again.
 """
 
+import contextlib
 import os
 import shutil
 import sqlite3
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
-from tollhouse.wire.sizes import MIB
+from tollhouse.wire.sizes import KIB, MIB
 
-_PAGE_BYTES = 4096
+# For a new store. Each page costs four system calls, so SQLite's 4 KiB is dear for kept answers.
+PAGE_BYTES = 16 * KIB
 _NO_LIMIT = 2**31
 
 
@@ -28,15 +31,18 @@ class Disk:
 
     def room(self, connection: sqlite3.Connection) -> int:
         """The bytes that the database could still take in."""
-        query = "SELECT page_count - freelist_count FROM pragma_page_count, pragma_freelist_count"
-        in_use: int = connection.execute(query).fetchone()[0] * _PAGE_BYTES
+        in_use: int = connection.execute(
+            """SELECT (page_count - freelist_count) * page_size
+               FROM pragma_page_count, pragma_freelist_count, pragma_page_size"""
+        ).fetchone()[0]
         size = self._database.stat().st_size
         return size + (0 if self._spent else shutil.disk_usage(self._database.parent).free) - in_use
 
     def prepare(self, connection: sqlite3.Connection) -> None:
         """Keeps the log within the reserve."""
         log_bytes = self._reserve_bytes // 2
-        connection.execute(f"PRAGMA wal_autocheckpoint = {max(1, log_bytes // _PAGE_BYTES)}")
+        [page_bytes] = connection.execute("PRAGMA page_size").fetchone()
+        connection.execute(f"PRAGMA wal_autocheckpoint = {max(1, log_bytes // page_bytes)}")
         connection.execute(f"PRAGMA journal_size_limit = {2 * log_bytes}")
         connection.execute("PRAGMA secure_delete = FAST")  # or all that is deleted is logged
         self._limit_growth(connection)
@@ -63,6 +69,15 @@ class Disk:
             return
         self._spent = False
         self._limit_growth(connection)
+
+    @contextlib.contextmanager
+    def growing(self, connection: sqlite3.Connection) -> Iterator[None]:
+        """For acknowledging. Packed fees can leave less room than their payers' sums then take."""
+        connection.execute(f"PRAGMA max_page_count = {_NO_LIMIT}")
+        try:
+            yield
+        finally:
+            self._limit_growth(connection)
 
     def _limit_growth(self, connection: sqlite3.Connection) -> None:
         """SQLite takes a limit below the present size for that size."""

@@ -9,12 +9,12 @@ from tollhouse.proxy.core.hub import FeeRing
 from tollhouse.proxy.core.messages import (
     Content,
     Fee,
-    FeeBatch,
     KeyEnding,
     Loanable,
     Records,
     Terms,
 )
+from tollhouse.proxy.fees.batches import batch_of
 from tollhouse.proxy.fees.loans import Borrowed
 
 # A fee is handed in at once unless another just was. A sync for every call would cost more than
@@ -84,7 +84,7 @@ class FeeRecorder:
         self._scheduled = None
         self._rest_until = self._loop.time() + _REST_SECONDS
         records, self._records = self._records, Records()
-        records.fees = [FeeBatch.of(fees) for fees in self._fees.values()]
+        records.fees = [batch_of(fees) for fees in self._fees.values()]
         self._fees.clear()
         self._ring.submit(self.worker, records)
 

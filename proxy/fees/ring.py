@@ -1,16 +1,27 @@
-"""The queue of unacknowledged fees, as SQL. These functions run on the database's thread."""
+"""The queue of unacknowledged fees, as SQL. These functions run on the database's thread.
+
+A row is a batch, under the `seq` of its last fee. Seqs have no gaps, and begin after the state's
+`acknowledged`. Rows are read many to a statement, since each hands the GIL to and fro.
+"""
 
 from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime
 from sqlite3 import Connection
 
-from tollhouse.proxy.core.messages import FeeBatch
-from tollhouse.proxy.fees.database import read_state
-from tollhouse.proxy.fees.unsettled import Unsettled
+import msgspec
+
+from tollhouse.proxy.core.messages import Fee, FeeBatch
+from tollhouse.proxy.fees.batches import batch_of, unpack
+from tollhouse.proxy.fees.database import read_state, write_state
 
 # Dropping more in one transaction would hold up new fees for too long.
-_DROPPED_AT_ONCE = 10_000
+_ROWS_DROPPED_AT_ONCE, _FEES_DROPPED_AT_ONCE = 5_000, 100_000
+
+Owed = dict[str, dict[str, int]]  # credits, by app and payer
+Row = tuple[range, bytes]  # a batch's seqs and events
+
+_ROWS, _OWED = msgspec.json.Decoder(list[tuple[int, int, str]]), msgspec.json.Decoder(Owed)
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,11 +31,33 @@ class Ack:
     call_id: str | None
 
 
+@dataclass(frozen=True, slots=True)
+class Cut:
+    """Drops the rows up to `last`, and puts back what is not acknowledged of the last one."""
+
+    last: int
+    rest: FeeBatch | None
+
+
+def acknowledged(connection: Connection) -> int:
+    seq: int = read_state(connection, "acknowledged") or 0
+    return seq
+
+
+def last_seq(connection: Connection) -> int:
+    """Of the newest fee, even if it has been dropped."""
+    seq: int | None = connection.execute("SELECT max(last) FROM batches").fetchone()[0]
+    return seq or acknowledged(connection)
+
+
 def append(connection: Connection, batch: FeeBatch) -> None:
-    connection.execute(
-        "INSERT INTO fees (app, event) SELECT ?, value FROM json_each(?)",
-        (batch.app, batch.events),
-    )
+    _insert(connection, last_seq(connection) + batch.count, batch)
+
+
+def _insert(connection: Connection, last: int, batch: FeeBatch) -> None:
+    by_payer = msgspec.json.encode(batch.by_payer).decode()
+    row = last, batch.count, batch.app, by_payer, batch.events
+    connection.execute("INSERT INTO batches VALUES (?, ?, ?, ?, ?)", row)
     _count(connection, batch.app, batch.count)
 
 
@@ -39,49 +72,87 @@ def backlog(connection: Connection) -> Counter[str]:
     return Counter(dict(connection.execute("SELECT app, count FROM backlog WHERE count")))
 
 
+def rows(connection: Connection, seqs: range) -> list[Row]:
+    """Those that hold any of these fees, which must all be in the ring."""
+    [found] = connection.execute(
+        """SELECT json_group_array(json_array(last, count, hex(events))) FROM batches
+           WHERE last BETWEEN ? AND (SELECT min(last) FROM batches WHERE last >= ?)""",
+        (seqs.start, seqs[-1]),
+    ).fetchone()
+    return [
+        (range(last - count + 1, last + 1), bytes.fromhex(events))
+        for last, count, events in sorted(_ROWS.decode(found))
+    ]
+
+
+def fee_at(connection: Connection, seq: int) -> Fee | None:
+    if not acknowledged(connection) < seq <= last_seq(connection):
+        return None
+    [(held, events)] = rows(connection, wanted := range(seq, seq + 1))
+    return unpack(events, held, wanted)[0]
+
+
 def oldest_time(connection: Connection) -> datetime | None:
-    query = "SELECT json_extract(event, '$.time') FROM fees ORDER BY seq LIMIT 1"
-    row = connection.execute(query).fetchone()
-    return datetime.fromisoformat(row[0]) if row else None
+    oldest = fee_at(connection, acknowledged(connection) + 1)
+    return oldest.time if oldest else None
+
+
+def add_to(owed: Owed, more: Owed, sign: int = 1) -> Owed:
+    """Changes `owed`, and returns it."""
+    for app, by_payer in more.items():
+        sums = owed.setdefault(app, {})
+        for payer, credits in by_payer.items():
+            sums[payer] = sums.get(payer, 0) + sign * credits
+    return owed
+
+
+def owed_for(connection: Connection, after: int, last: int) -> Owed:
+    """The rows that end after the one seq, and no later than the other."""
+    [found] = connection.execute(
+        """SELECT group_concat('{' || json_quote(app) || ':' || by_payer || '}', char(10))
+           FROM batches WHERE last > ? AND last <= ?""",
+        (after, last),
+    ).fetchone()
+    owed: Owed = {}
+    for row in found.split("\n") if found else ():
+        add_to(owed, _OWED.decode(row))
+    return owed
 
 
 def acknowledged_up_to(connection: Connection, ack: Ack) -> int:
     """The last `seq` that this acknowledgement may drop, or 0."""
     if ack.epoch != read_state(connection, "epoch"):
         return 0
-    last: int = min(ack.seq, connection.execute("SELECT max(seq) FROM fees").fetchone()[0] or 0)
     if ack.call_id is None:
-        return last
+        return min(ack.seq, last_seq(connection))
     # After a disk is restored, the same `seq` may name a fee that nobody has pulled.
-    query = "SELECT 1 FROM fees WHERE seq = ? AND json_extract(event, '$.call_id') = ?"
-    found = last == ack.seq and connection.execute(query, (last, ack.call_id)).fetchone()
-    return last if found else 0
+    named = fee_at(connection, ack.seq)
+    return ack.seq if named and named.call_id == ack.call_id else 0
 
 
-def drop_some(connection: Connection, epoch: str, last: int, unsettled: Unsettled) -> bool:
-    """Drops the oldest fees up to `last`, and says whether any of those remain."""
-    first = connection.execute("SELECT min(seq) FROM fees").fetchone()[0]
-    if first is None or epoch != read_state(connection, "epoch"):
-        return False
-    end: int = min(last, first + _DROPPED_AT_ONCE - 1)
-    query = "SELECT app, count(*) FROM fees WHERE seq <= ? GROUP BY app"
-    for app, count in connection.execute(query, (end,)).fetchall():
-        _count(connection, app, -count)
-    with unsettled.acknowledging(connection, end):
-        connection.execute("DELETE FROM fees WHERE seq <= ?", (end,))
-    return end < last
-
-
-def page(connection: Connection, after: int, limit: int) -> bytes:
-    """The feed's JSON. SQLite joins the events, so no Python runs for each of them."""
-    events, last = connection.execute(
-        """SELECT CAST(group_concat('{"seq":' || seq || ',' || substr(event, 2)) AS BLOB), max(seq)
-           FROM (SELECT seq, event FROM fees WHERE seq > ? ORDER BY seq LIMIT ?)""",
-        (after, limit),
+def next_cut(connection: Connection, last: int) -> Cut | None:
+    """The next step in dropping the fees up to `last`, if any of them remain."""
+    if last <= (dropped := acknowledged(connection)):
+        return None
+    [end] = connection.execute(
+        f"""SELECT max(last) FROM (SELECT last FROM batches WHERE last <= ?
+            ORDER BY last LIMIT {_ROWS_DROPPED_AT_ONCE})""",
+        (min(last, dropped + _FEES_DROPPED_AT_ONCE),),
     ).fetchone()
-    more = connection.execute("SELECT 1 FROM fees WHERE seq > ? LIMIT 1", (last,)).fetchone()
-    return b'{"api_fees":[%b],"epoch":"%b","more":%b}\n' % (
-        events or b"",
-        read_state(connection, "epoch").encode(),
-        b"true" if more else b"false",
-    )
+    after = end or dropped
+    if after == last:
+        return Cut(last, None)
+    [(held, events)] = rows(connection, range(after + 1, after + 2))
+    if held[-1] <= last:
+        return Cut(held[-1], None)
+    return Cut(held[-1], batch_of(unpack(events, held, range(last + 1, held.stop))))
+
+
+def drop(connection: Connection, cut: Cut) -> None:
+    query = "SELECT app, sum(count) FROM batches WHERE last <= ? GROUP BY app"
+    for app, count in connection.execute(query, (cut.last,)).fetchall():
+        _count(connection, app, -count)
+    connection.execute("DELETE FROM batches WHERE last <= ?", (cut.last,))
+    if cut.rest:
+        _insert(connection, cut.last, cut.rest)
+    write_state(connection, "acknowledged", cut.last - (cut.rest.count if cut.rest else 0))

@@ -59,5 +59,22 @@ _THIRD_FORMAT = """
 CREATE TABLE api_keys (cap TEXT PRIMARY KEY, key TEXT NOT NULL) WITHOUT ROWID;
 ALTER TABLE keys ADD COLUMN credits INTEGER NOT NULL DEFAULT 0;
 """
-MIGRATIONS = (_FIRST_FORMAT, _SECOND_FORMAT, _THIRD_FORMAT)
+# `pack` is that of `batches.py`, and char(10) marks a cap's name.
+_FOURTH_FORMAT = """
+CREATE TABLE batches (
+    last INTEGER PRIMARY KEY, count INTEGER NOT NULL, app TEXT NOT NULL, by_payer TEXT NOT NULL,
+    events BLOB NOT NULL
+);
+INSERT INTO batches SELECT seq, 1, app,
+        CASE WHEN api_key IS NULL THEN json_object(payer, credits)
+            ELSE json_object(payer, credits, char(10) || api_key, credits) END,
+        pack(CAST(event AS BLOB))
+    FROM (SELECT *, json_extract(event, '$.caller_sub') AS payer,
+        json_extract(event, '$.credits') AS credits, json_extract(event, '$.api_key') AS api_key
+        FROM fees);
+INSERT INTO state VALUES ('acknowledged', coalesce(
+    (SELECT min(seq) - 1 FROM fees), (SELECT seq FROM sqlite_sequence WHERE name = 'fees'), 0));
+DROP TABLE fees;
+"""
+MIGRATIONS = (_FIRST_FORMAT, _SECOND_FORMAT, _THIRD_FORMAT, _FOURTH_FORMAT)
 FORMAT_VERSION = len(MIGRATIONS)

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import time
+import zlib
 from collections import Counter
+from collections.abc import AsyncIterator
 from functools import partial
 from pathlib import Path
 from sqlite3 import Connection
@@ -18,6 +20,7 @@ from tollhouse.proxy.core.shares.queue import Item
 from tollhouse.proxy.core.worker import Borrower
 from tollhouse.proxy.fees import balances, ring, spent_ids
 from tollhouse.proxy.fees.database import Batched, Database, Result, StoreError, Work, write_state
+from tollhouse.proxy.fees.feed import Page, read_page
 from tollhouse.proxy.fees.key_tables import KeyTables
 from tollhouse.proxy.fees.loans import Lender
 from tollhouse.proxy.fees.unsettled import Unsettled
@@ -250,12 +253,29 @@ class FeeStore:
             self._set_writable(False, error)
             raise billing_backlog() from None
 
-    async def pull(self, ack: ring.Ack | None, after: int, limit: int) -> bytes:
+    async def pull(self, ack: ring.Ack | None, after: int, limit: int) -> AsyncIterator[bytes]:
+        """A page of the feed, as the pieces of its JSON."""
         await self.collect()
         if ack and (last := await self.read(lambda c: ring.acknowledged_up_to(c, ack))):
-            if not self.writable:
-                await self._or_refuse(self._database.maintain(self._database.disk.spend_reserve))
-            drop = partial(ring.drop_some, epoch=ack.epoch, last=last, unsettled=self.unsettled)
-            while await self._or_refuse(asyncio.shield(self._change_ring(drop))):
-                pass
-        return await self.read(lambda connection: ring.page(connection, after, limit))
+            await self._acknowledge(ack.epoch, last)
+        return self._unpack(await self.read(partial(read_page, after=after, limit=limit)))
+
+    async def _acknowledge(self, epoch: str, last: int) -> None:
+        def drop_some(connection: Connection) -> bool:
+            with self._database.disk.growing(connection):
+                return self.unsettled.acknowledge_some(connection, epoch, last)
+
+        if not self.writable:
+            await self._or_refuse(self._database.maintain(self._database.disk.spend_reserve))
+        while await self._or_refuse(asyncio.shield(self._change_ring(drop_some))):
+            pass
+
+    async def _unpack(self, page: Page) -> AsyncIterator[bytes]:
+        try:
+            for piece in page.pieces():
+                yield piece
+                await asyncio.sleep(0)
+        except zlib.error:
+            # If the database's thread meets it too, it sets the store aside.
+            await self.read(lambda c: [*read_page(c, page.seqs.start - 1, len(page.seqs)).pieces()])
+            raise

@@ -5,11 +5,12 @@ import secrets
 from datetime import UTC, datetime
 from functools import partial
 
-from tollhouse.proxy.core.messages import Fee, FeeBatch
+from tollhouse.proxy.core.messages import Fee
 from tollhouse.proxy.fees import ring
+from tollhouse.proxy.fees.batches import batch_of
 from tollhouse.proxy.fees.database import Database
 
-BATCH = 10_000
+BATCH = 1000
 
 
 def prefill(manager, count, payers, credits=5000):
@@ -24,7 +25,7 @@ def prefill(manager, count, payers, credits=5000):
         database = Database(manager.state_dir / "fees.db")
         for start in range(0, count, BATCH):
             fees = [fee(number) for number in range(start, min(start + BATCH, count))]
-            await database.write(partial(ring.append, batch=FeeBatch.of(fees)))
+            await database.write(partial(ring.append, batch=batch_of(fees)))
         await database.close()
 
     manager.state_dir.mkdir(mode=0o700, exist_ok=True)

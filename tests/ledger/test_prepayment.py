@@ -1,5 +1,6 @@
 """Real managers with two workers, settled by a real ledger, as payers and owners meet them."""
 
+import json
 import os
 import re
 import shutil
@@ -399,8 +400,11 @@ def test_an_upgraded_manager_keeps_its_fees_and_loses_its_old_blocks(settled):
     (manager.state_dir / "fees.db").rename(later := manager.folder / "later.db")
     with closing(sqlite3.connect(manager.state_dir / "fees.db", isolation_level=None)) as store:
         store.executescript(f"{MIGRATIONS[0]} PRAGMA user_version = 1; ATTACH '{later}' AS later")
-        for table in ("state", "fees", "backlog"):
-            store.execute(f"REPLACE INTO {table} SELECT * FROM later.{table}")
+        store.execute("REPLACE INTO state SELECT * FROM later.state WHERE name != 'acknowledged'")
+        store.execute("INSERT INTO backlog SELECT * FROM later.backlog")
+        for fee in map(dict, fees["api_fees"]):
+            row = fee.pop("seq"), fee["app"], json.dumps(fee)
+            store.execute("INSERT INTO fees VALUES (?, ?, ?)", row)
     assert (manager.start().feed(), call(manager).code) == (fees, "payer_refused")
     platform.fund(payer=2 * PRICE)
     assert calls_until_refused(manager) == 1

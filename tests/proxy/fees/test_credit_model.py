@@ -16,6 +16,7 @@ from datetime import UTC, datetime
 import pytest
 
 from tests.ledger.feeds import ISSUER, MANAGER, event, settle
+from tests.proxy.fees.pulling import pulled
 from tollhouse.ledger import Ledger, key_figures, read_page, spendable
 from tollhouse.proxy.config.settings import Limits
 from tollhouse.proxy.core.errors import Refusal
@@ -182,7 +183,7 @@ class World:
             self.disk.acknowledged |= before - await self.waiting()
 
     async def waiting(self):
-        return {fee.call_id for fee in read_page(await self.store.pull(None, 0, 10_000)).events}
+        return {fee.call_id for fee in read_page(await pulled(self.store, 10_000)).events}
 
     def settle(self, page):
         """A page that fills a gap takes the ledger's cursor back. Until the fees after it have
@@ -196,7 +197,7 @@ class World:
 
     async def puller(self):
         while True:
-            page = read_page(await self.store.pull(None, 0, self.random.choice((2, 100))))
+            page = read_page(await pulled(self.store, self.random.choice((2, 100))))
             yield
             self.settle(page)
             yield
@@ -232,7 +233,7 @@ class World:
         self.pullers.append(self.puller())
 
     async def acknowledge_as_another(self):
-        await self.acknowledge(read_page(await self.store.pull(None, 0, 2)))
+        await self.acknowledge(read_page(await pulled(self.store, 2)))
 
     # The ledger.
 

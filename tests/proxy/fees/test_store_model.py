@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 import pytest
 
+from tests.proxy.fees.pulling import pulled
 from tollhouse.proxy.config.settings import Limits
 from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.messages import Fee
@@ -55,7 +56,7 @@ async def test_the_store_agrees_with_a_simple_model(tmp_path, seed):
                 owed[fee.call_id] = fee
                 recorder.record(fee)
         elif roll >= 0.97:
-            page = json.loads(await store.pull(None, 0, 1000))
+            page = json.loads(await pulled(store, 1000))
             events = page["api_fees"]
             assert {e["call_id"]: (e["app"], e["caller_sub"], e["credits"]) for e in events} == {
                 fee.call_id: (fee.app, fee.caller_sub, fee.credits) for fee in owed.values()
