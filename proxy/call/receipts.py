@@ -13,7 +13,7 @@ from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.exchange import Reply, ReplyFilter, Request, send_json
 from tollhouse.proxy.core.hub import KeyStore
 from tollhouse.proxy.core.memory_budget import count_buffered
-from tollhouse.proxy.core.messages import Content, Fee
+from tollhouse.proxy.core.messages import Fee
 from tollhouse.proxy.fees.recorder import FeeRecorder
 from tollhouse.wire.headers import Headers, media_of, states_at_most
 
@@ -26,7 +26,7 @@ def _keep(kind: str, content: bytes, fee: Fee, recorder: FeeRecorder) -> None:
     name = _name(kind, fee.caller_sub, fee.call_id)
     if fee.api_key:
         content = b"%b\n%b" % (fee.api_key.encode(), content)  # which has no line break itself
-    recorder.keep_receipt(Content(name, content, fee.app, fee.caller_sub))
+    recorder.keep_receipt(fee, name, content)
 
 
 def keep_charge(fee: Fee, recorder: FeeRecorder) -> None:

@@ -84,6 +84,8 @@ class Seller:
                 keyed = KeyedCall(reply, request, key, call_id, request_hash, self._kept_bytes)
                 self._recorder.keyed_calls.add(call_id)
                 reply, holder = keyed, await keyed.claim(self._new_keys, self._keys)
+                if not holder:
+                    self._recorder.took_key(key.name)
             if holder:
                 keyed = None
                 kept = await key.kept_for_repeat(holder, request_hash)

@@ -1,6 +1,10 @@
-"""Ids for calls: random, but for the first byte, which says what worker to ask about one."""
+"""Ids for calls. The first byte says what worker to ask about one, and the last twelve are random.
+
+Between them is the time, so that ids which are stored together lie together in an index.
+"""
 
 import os
+import time
 from collections.abc import Iterator
 
 _AT_ONCE = 256  # which saves a system call for each
@@ -11,6 +15,9 @@ def worker_mark(worker: int) -> str:
 
 
 def call_ids(worker: int) -> Iterator[str]:
-    mark = worker_mark(worker)
+    mark, second, start = worker_mark(worker), -1, ""
     while True:
-        yield from [mark + rest for rest in os.urandom(15 * _AT_ONCE).hex(" ", 15).split()]
+        for rest in os.urandom(12 * _AT_ONCE).hex(" ", 12).split():
+            if (now := int(time.time())) != second:
+                second, start = now, f"{mark}{now % 2**24:06x}"
+            yield start + rest

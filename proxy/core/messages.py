@@ -1,6 +1,5 @@
 """What the hub and the workers send each other."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -94,6 +93,10 @@ class KeyName(msgspec.Struct, gc=False):
     series: bytes | None = None  # all the keys of a series have one row; see `wire/keys.py`
     number: int = 0
 
+    @property
+    def row(self) -> bytes:
+        return self.series or self.id
+
 
 CLOSED = "closed"  # in place of a call's id, for a key that its payer was told is not charged
 
@@ -127,13 +130,17 @@ class KeyEnding(msgspec.Struct, gc=False):
     credits: int = 0
 
 
-class Content(msgspec.Struct, gc=False):
-    """An answer or a receipt, to be kept under a name."""
+KeyFee = tuple[bytes, str, int]  # a key's row, its call's id, and that call's credits
 
-    name: bytes
-    data: bytes
+
+class Pack(msgspec.Struct, gc=False):
+    """Some answers and receipts of one payer at one app, packed by `fees/packs.py`."""
+
     app: str
     payer: str
+    count: int
+    names: str
+    contents: bytes
 
 
 @dataclass(slots=True, eq=False)
@@ -142,12 +149,13 @@ class Records:
 
     fees: list[FeeBatch] = field(default_factory=list)
     credit: dict[str, int] = field(default_factory=dict)  # borrowed, and spent on those fees
-    endings: list[KeyEnding] = field(default_factory=list)
-    receipts: list[Content] = field(default_factory=list)
+    endings: list[KeyEnding] = field(default_factory=list)  # that free a key or add to its claim
+    key_fees: list[KeyFee] = field(default_factory=list)
+    packs: list[Pack] = field(default_factory=list)
     spent_ids: list[tuple[int, bytes]] = field(default_factory=list)  # added by the hub
 
-    def slots(self) -> Counter[str]:
-        return Counter({batch.app: batch.count for batch in self.fees})
+    def slots(self) -> dict[str, int]:
+        return {batch.app: batch.count for batch in self.fees}
 
 
 @dataclass(frozen=True, slots=True)

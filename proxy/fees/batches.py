@@ -24,10 +24,10 @@ def batch_of(fees: list[Fee]) -> FeeBatch:
         if fee.api_key:
             cap = CAP_MARK + fee.api_key
             by_payer[cap] = by_payer.get(cap, 0) + credits
-    return FeeBatch(fees[0].app, len(fees), total, pack(_ENCODER.encode_lines(fees)), by_payer)
+    return FeeBatch(fees[0].app, len(fees), total, deflate(_ENCODER.encode_lines(fees)), by_payer)
 
 
-def pack(lines: bytes) -> bytes:
+def deflate(lines: bytes) -> bytes:
     each = lines.replace(b"%", b"%%").splitlines()
     return zlib.compress(b"\n".join([b'{"seq":%d,' + line[1:] for line in each]), 1)
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tollhouse.proxy.core.logs import log
-from tollhouse.proxy.fees.batches import pack
+from tollhouse.proxy.fees.batches import deflate
 from tollhouse.proxy.fees.disk import PAGE_BYTES, Disk
 from tollhouse.proxy.fees.schema import FORMAT_VERSION, MIGRATIONS
 
@@ -77,15 +77,19 @@ class Database:
         self.failures = 0  # after each, whatever mirrors a table in memory must be read again
         self._path = path
         self._jobs: queue.SimpleQueue[list[_Job] | None] = queue.SimpleQueue()
-        self._this_turn: list[_Job] = []
+        self._gathered: list[_Job] = []
+        self._due = False
         self._connection: sqlite3.Connection | None = None
         self._loop = asyncio.get_running_loop()
         self._thread = threading.Thread(target=self._run, name="fees", daemon=True)
         self._thread.start()
 
-    def write(self, work: Work[Result]) -> asyncio.Future[Result]:
-        """Runs `work` in a transaction, after all that was asked for before."""
-        return self._add(work, _WRITE)
+    def write(self, work: Work[Result], patience: float = 0) -> asyncio.Future[Result]:
+        """Runs `work` in a transaction, after all that was asked for before.
+
+        It waits up to `patience` seconds for other work to share that with.
+        """
+        return self._add(work, _WRITE, patience=patience)
 
     def read(self, work: Work[Result]) -> asyncio.Future[Result]:
         """Sees every write asked for before, and only what is synced. Works on a full disk."""
@@ -105,18 +109,22 @@ class Database:
         await asyncio.to_thread(self._thread.join)
 
     def _add(
-        self, work: Callable[..., Any], begin: str, item: object = None
+        self, work: Callable[..., Any], begin: str, item: object = None, patience: float = 0
     ) -> asyncio.Future[Any]:
         # The thread is woken once for a turn of the loop, and not for each job.
-        if not self._this_turn:
+        if not self._due and not patience:
+            self._due = True
             self._loop.call_soon(self._hand_over)
+        elif not self._gathered:
+            self._loop.call_later(patience, self._hand_over)
         job = _Job(work, begin, self._loop.create_future(), item)
-        self._this_turn.append(job)
+        self._gathered.append(job)
         return job.future
 
     def _hand_over(self) -> None:
-        jobs, self._this_turn = self._this_turn, []
-        self._jobs.put(jobs)
+        jobs, self._gathered, self._due = self._gathered, [], False
+        if jobs:
+            self._jobs.put(jobs)
 
     def _run(self) -> None:
         closing = False
@@ -195,9 +203,10 @@ def _connect(path: Path) -> sqlite3.Connection:
     if path.exists():
         _check(path)
     path.touch(mode=0o600)  # it names every payer, and SQLite gives its log the same permissions
-    connection = sqlite3.connect(path, isolation_level=None)
+    # A statement is compiled for each number of rows.
+    connection = sqlite3.connect(path, isolation_level=None, cached_statements=8 * ROWS_AT_ONCE)
     try:
-        connection.create_function("pack", 1, pack)
+        connection.create_function("deflate", 1, deflate)
         connection.execute(f"PRAGMA page_size = {PAGE_BYTES}")
         connection.execute("PRAGMA journal_mode = WAL")
         connection.execute("PRAGMA synchronous = FULL")

@@ -1,22 +1,28 @@
-"""Kept answers and receipts, as SQL. This runs on the database's thread."""
+"""Kept answers and receipts, as SQL. This runs on the database's thread.
+
+A row of `kept` is a pack, under its number. (Earlier formats left single contents there, under
+their names.) `packs` lists the names in each, and `kept_names` finds the pack for a name. That
+index would have a page rewritten for nearly every answer, so the names after the state's `filed`
+wait in memory, and enter it many at once.
+"""
 
 from collections.abc import Sequence
 from sqlite3 import Connection
 
-from tollhouse.proxy.core.messages import Content
+from tollhouse.proxy.core.messages import Pack
 from tollhouse.proxy.core.shares.alerts import note_full
 from tollhouse.proxy.core.shares.usage import Owner
-from tollhouse.proxy.fees.database import insert_rows
-from tollhouse.proxy.fees.shares import StoredShares, owner_of
+from tollhouse.proxy.fees.database import insert_rows, read_state, write_state
+from tollhouse.proxy.fees.packs import as_listed, content_of, names_in
+from tollhouse.proxy.fees.shares import EXPIRED_AT_ONCE, StoredShares, owner_of
+from tollhouse.wire.sizes import KIB
 
-_ROW_BYTES = 150  # what a row and its indexes take beside the content
+_ROW_BYTES = 100  # what a row and its indexes take beside the contents and their names
 _EVICTED_AT_ONCE = 64
+_TIDIED_AT_ONCE = 512 * KIB  # on a full disk, the pages that this changes must fit the reserve
+_MOST_UNFILED = 8192
 _SHARE = "stored_bytes"
-
-
-def fetch(connection: Connection, name: bytes) -> bytes | None:
-    row = connection.execute("SELECT content FROM kept WHERE id = ?", (name,)).fetchone()
-    return row[0] if row else None
+_UNFILED = "SELECT value, packs.id FROM packs, json_each(names) WHERE packs.id > ? ORDER BY 2"
 
 
 class KeptTable:
@@ -25,75 +31,108 @@ class KeptTable:
     def __init__(self) -> None:
         self.capacity = 0
         self.shares = StoredShares("kept_bytes")
-        self._unwritten: list[tuple[object, ...]] = []
+        self._unwritten: list[tuple[int, bool, float, int, bytes, str, int]] = []
+        self._unlisted: list[tuple[int, str]] = []
+        self._unfiled: dict[str, int] = {}
+        self._last_pack = 0
+
+    def load(self, connection: Connection) -> None:
+        self.shares.load(connection)
+        filed = read_state(connection, "filed")
+        self._unfiled = dict(connection.execute(_UNFILED, (filed,)))
+        self._last_pack = max(self._unfiled.values(), default=filed)
+        self._unwritten, self._unlisted = [], []
+
+    def fetch(self, connection: Connection, name: bytes) -> bytes | None:
+        listed = as_listed(name)
+        row = connection.execute(
+            """SELECT names, content FROM kept LEFT JOIN packs ON packs.id = kept.id
+               WHERE kept.id = coalesce(?, (SELECT pack FROM kept_names WHERE name = ?), ?)""",
+            (self._unfiled.get(listed), listed, name),
+        ).fetchone()
+        if row is None:
+            return None
+        return content_of(listed, row[0], row[1]) if row[0] else bytes(row[1])
 
     def keep(
-        self, connection: Connection, contents: Sequence[Content], owed: bool, expires: float
+        self, connection: Connection, packs: Sequence[Pack], owed: bool, expires: float
     ) -> int:
         """Keeps as many as there is room for, and returns how many."""
-        kept, self._unwritten = 0, []
-        for content in contents:
-            owner, size = owner_of(content.app, content.payer), len(content.data) + _ROW_BYTES
+        kept = 0
+        for pack in packs:
+            owner = owner_of(pack.app, pack.payer)
+            size = len(pack.contents) + 2 * len(pack.names) + _ROW_BYTES
             if size <= self.capacity and self._make_room(connection, owner, size):
-                self._unwritten.append((content.name, owed, expires, size, content.data, *owner))
+                self._last_pack = number = self._last_pack + 1
+                self._unwritten.append((number, owed, expires, size, pack.contents, *owner))
+                self._unlisted.append((number, pack.names))
+                for name in names_in(pack.names):
+                    self._unfiled[name] = number
                 kept += 1
             else:
-                note_full(_SHARE, "refused")
+                note_full(_SHARE, "refused", pack.count)
         self._write(connection)
+        if kept and len(self._unfiled) >= _MOST_UNFILED:
+            self._file(connection)
         self.shares.save(connection)
         return kept
 
     def _write(self, connection: Connection) -> None:
-        rows, self._unwritten = self._unwritten, []
-        if insert_rows(connection, "INSERT OR IGNORE INTO kept", rows) == len(rows):
-            return
-        for row in rows:  # a key has run anew while its last answer had yet to expire
-            query = "DELETE FROM kept WHERE id = ? AND content != ? RETURNING app, payer, size"
-            for app, payer, size in connection.execute(query, (row[0], row[4])).fetchall():
-                self.shares.add((app, payer), -size)
-                insert_rows(connection, "INSERT INTO kept", [row])
+        insert_rows(connection, "INSERT INTO kept", self._unwritten)
+        insert_rows(connection, "INSERT INTO packs", self._unlisted)
+        self._unwritten, self._unlisted = [], []
+
+    def _file(self, connection: Connection) -> None:
+        # A name is there already if its key has run anew while its last answer had yet to expire.
+        connection.execute(
+            f"REPLACE INTO kept_names {_UNFILED}", (read_state(connection, "filed"),)
+        )
+        write_state(connection, "filed", self._last_pack)
+        self._unfiled.clear()
 
     def _make_room(self, connection: Connection, owner: Owner, size: int) -> bool:
         usage = self.shares.usage
         self.shares.add(owner, size)
         while usage.total > self.capacity:
             greatest = usage.greatest(owner)
-            if self._evict(connection, greatest):
+            if self._evict(connection, greatest, self._worth_evicting(greatest)):
                 continue
             if usage.fits(owner, self.capacity, self.capacity // 4):
                 break
-            if greatest == owner or not self._evict(connection, owner):
+            if greatest == owner or not self._evict(connection, owner, self._worth_evicting(owner)):
                 self.shares.add(owner, -size)
                 return False
         return True
+
+    def _worth_evicting(self, owner: Owner) -> int:
+        """A little more than is needed, so that a full table costs no eviction for each pack."""
+        usage = self.shares.usage
+        return max(usage.total - self.capacity, min(self.capacity // 128, usage.held(owner) // 16))
 
     def shrink_some(self, connection: Connection) -> bool:
         """For when the disk has less room than it had. Returns whether more may have to go."""
         usage = self.shares.usage
         if usage.total <= self.capacity:
             return False
-        evicted = self._evict(connection, usage.greatest(("", None)))
-        self.shares.save(connection)
-        return evicted
+        wanted = min(usage.total - self.capacity, _TIDIED_AT_ONCE)
+        return self._evict(connection, usage.greatest(("", None)), wanted)
 
-    def _evict(self, connection: Connection, owner: Owner) -> bool:
+    def _evict(self, connection: Connection, owner: Owner, wanted: int) -> bool:
         self._write(connection)
-        # A little more than is needed, so that a full table costs no eviction for each answer.
-        wanted = max(self.shares.usage.total - self.capacity, self.capacity // 1024)
-        ids, freed = connection.execute(
-            """SELECT json_group_array(id), sum(size) FROM (
-                   SELECT id, size, sum(size) OVER (ORDER BY id) - size AS before FROM (
-                       SELECT rowid AS id, size FROM kept WHERE app = ? AND payer = ? AND owed = 0
-                       ORDER BY rowid LIMIT ?)
-               ) WHERE before < ?""",
-            (*owner, _EVICTED_AT_ONCE, wanted),
-        ).fetchone()
-        if freed:
-            query = "DELETE FROM kept WHERE rowid IN (SELECT value FROM json_each(?))"
-            note_full(_SHARE, "cut", connection.execute(query, (ids,)).rowcount)
-            self.shares.add(owner, -freed)
-        return bool(freed)
+        oldest = f"app = ? AND payer = ? AND owed = 0 ORDER BY rowid LIMIT {_EVICTED_AT_ONCE}"
+        some = _first_bytes(oldest)
+        if evicted := self.shares.delete(connection, "kept", "size", some, (*owner, wanted)):
+            note_full(_SHARE, "cut", evicted)
+        return evicted > 0
 
     def expire_some(self, connection: Connection, now: float) -> int:
-        expired = "owed IN (0, 1) AND expires < ?"
-        return self.shares.expire_some(connection, "kept", "size", expired, now)
+        some = _first_bytes(f"owed IN (0, 1) AND expires < ? LIMIT {EXPIRED_AT_ONCE}")
+        return self.shares.delete(connection, "kept", "size", some, (now, _TIDIED_AT_ONCE))
+
+
+def _first_bytes(where: str) -> str:
+    """Selects as many of those rows as it takes to reach the size that is the last parameter."""
+    return f"""SELECT id FROM (
+            SELECT id, sum(size) OVER (ORDER BY id) - size AS before
+            FROM (SELECT rowid AS id, size FROM kept WHERE {where})
+        ) WHERE before < ?"""

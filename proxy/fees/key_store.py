@@ -5,7 +5,7 @@ from functools import partial
 from tollhouse.proxy.core.errors import Refusal, retry_after
 from tollhouse.proxy.core.messages import CLOSED, Claim, KeyEnding, KeyHolder, KeyName
 from tollhouse.proxy.core.shares.alerts import note_full
-from tollhouse.proxy.fees import kept, keys
+from tollhouse.proxy.fees import keys
 from tollhouse.proxy.fees.store import FeeStore
 
 
@@ -29,13 +29,13 @@ class StoredKeys:
         return await self._store.write(partial(self._tables.claim, claims=claims))
 
     async def find_key(self, key: KeyName) -> KeyHolder | None:
-        holder = await self._store.read(partial(keys.find, key=key))
+        holder = await self._store.read(partial(self._tables.find, key=key))
         if holder and await self._asked_after(holder):
-            return await self._store.read(partial(keys.find, key=key))
+            return await self._store.read(partial(self._tables.find, key=key))
         return holder
 
     async def trace_key(self, key: KeyName) -> KeyHolder | None:
-        trace = partial(keys.trace, key=key)
+        trace = partial(self._tables.trace, key=key)
         first = await self._store.read(trace)
         if not first or first.credits or first.answer or first.call_id in ("", CLOSED):
             return first
@@ -62,7 +62,7 @@ class StoredKeys:
             return False
 
     async def fetch_kept(self, name: bytes, call_id: str) -> bytes | None:
-        fetch = partial(kept.fetch, name=name)
+        fetch = partial(self._tables.fetch, name=name)
         if (content := await self._store.read(fetch)) or not call_id:
             return content
         await self._store.collect(call_id)

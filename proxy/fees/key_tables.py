@@ -1,16 +1,17 @@
 """All that the fee store holds for a time, and its part of the disk. On the database's thread."""
 
 import hashlib
+import math
 import time
-from collections.abc import Sequence
 from sqlite3 import Connection
 
 from tollhouse.proxy.config.settings import Limits
-from tollhouse.proxy.core.messages import Claim, Content, KeyEnding, KeyHolder
+from tollhouse.proxy.core.messages import Claim, KeyEnding, KeyHolder, KeyName, Records
 from tollhouse.proxy.fees import keys
 from tollhouse.proxy.fees.clock import StoreClock
 from tollhouse.proxy.fees.database import Database, read_state
 from tollhouse.proxy.fees.kept import KeptTable
+from tollhouse.proxy.fees.packs import pack_of
 from tollhouse.proxy.fees.shares import EXPIRED_AT_ONCE
 
 # Of the room that they could take. Even with their reserves, that leaves over 40% of it for fees.
@@ -35,15 +36,17 @@ class KeyTables:
         terms = f"{read_state(connection, 'epoch')} {self._limits.stored_answer_seconds}"
         self.store_id = hashlib.sha256(terms.encode()).hexdigest()[:32]
 
-    def _refresh(self, connection: Connection) -> float:
-        """Returns the expiry of what is stored now."""
-        stale = self._loaded_after != self._database.failures
-        if stale:
+    def _load(self, connection: Connection) -> None:
+        if self._loaded_after != self._database.failures:
             self.identify(connection)
             self._keys.shares.load(connection)
-            self._kept.shares.load(connection)
-            self._loaded_after = self._database.failures
-        if stale or time.monotonic() - self._measured_at > _MEASURE_EVERY_SECONDS:
+            self._kept.load(connection)
+            self._loaded_after, self._measured_at = self._database.failures, -math.inf
+
+    def _refresh(self, connection: Connection) -> float:
+        """Returns the expiry of what is stored now."""
+        self._load(connection)
+        if time.monotonic() - self._measured_at > _MEASURE_EVERY_SECONDS:
             self._measured_at = time.monotonic()
             held = self._kept.shares.usage.total + self._keys.shares.usage.total * keys.ROW_BYTES
             room = self._database.disk.room(connection) + held
@@ -62,27 +65,37 @@ class KeyTables:
         """None if the claimant now has the key."""
         if self.claim(connection, [claim])[0]:
             return None
-        return keys.find(connection, claim.key) or keys.TooManyKeys()
+        return self.find(connection, claim.key) or keys.TooManyKeys()
 
-    def end(
-        self, connection: Connection, endings: Sequence[KeyEnding], receipts: Sequence[Content]
-    ) -> None:
+    def find(self, connection: Connection, key: KeyName) -> KeyHolder | None:
+        self._load(connection)
+        return keys.find(connection, self._kept, key)
+
+    def trace(self, connection: Connection, key: KeyName) -> KeyHolder | None:
+        self._load(connection)
+        return keys.trace(connection, self._kept, key)
+
+    def fetch(self, connection: Connection, name: bytes) -> bytes | None:
+        self._load(connection)
+        return self._kept.fetch(connection, name)
+
+    def end(self, connection: Connection, records: Records) -> None:
         expires = self._refresh(connection)
-        for ending in endings:
+        for ending in records.endings:
             self._keys.end(connection, ending)
-        keys.note_fees(connection, endings)
-        answers = [keys.answer_of(ending) for ending in endings if ending.answer]
-        self._kept.keep(connection, [*answers, *receipts], False, expires)
+        keys.note_fees(connection, records.key_fees)
+        self._kept.keep(connection, records.packs, False, expires)
 
     def keep_owed(self, connection: Connection, ending: KeyEnding) -> bool:
         expires = self._refresh(connection)
         self._keys.end(connection, ending)
         # The key must last as long as the answer, or no retry could collect it.
-        if not self._keys.extend(connection, ending.claim, expires):
+        if not self._keys.extend(connection, claim := ending.claim, expires):
             return False
-        if not self._kept.keep(connection, [keys.answer_of(ending)], True, expires):
+        pack = pack_of(claim.app, claim.payer, dict([keys.answer_of(ending)]))
+        if not self._kept.keep(connection, [pack], True, expires):
             return False
-        keys.note_fees(connection, [ending])
+        keys.note_fees(connection, [(claim.key.row, claim.call_id, ending.credits)])
         return True
 
     def first_use(
@@ -119,7 +132,7 @@ class KeyTables:
             self._keys.expire_some(connection, now),
             self._kept.expire_some(connection, now),
         ]
-        return self._kept.shrink_some(connection) or EXPIRED_AT_ONCE in removed
+        return self._kept.shrink_some(connection) or any(removed)
 
 
 def _expire_some(connection: Connection, table: str, now: float) -> int:

@@ -10,10 +10,10 @@ from sqlite3 import Connection
 
 import msgspec
 
-from tollhouse.proxy.core.messages import Claim, Content, KeyEnding, KeyHolder, KeyName
-from tollhouse.proxy.fees import kept
+from tollhouse.proxy.core.messages import Claim, KeyEnding, KeyFee, KeyHolder, KeyName
 from tollhouse.proxy.fees.database import ROWS_AT_ONCE, insert_rows
-from tollhouse.proxy.fees.shares import StoredShares, owner_of
+from tollhouse.proxy.fees.kept import KeptTable
+from tollhouse.proxy.fees.shares import EXPIRED_AT_ONCE, StoredShares, owner_of
 
 ROW_BYTES = 250  # with its indexes
 _LEAST_RESERVE = 1000
@@ -30,7 +30,7 @@ class TooManyKeys:
     pass
 
 
-def find(connection: Connection, key: KeyName) -> KeyHolder | None:
+def find(connection: Connection, kept: KeptTable, key: KeyName) -> KeyHolder | None:
     query = """SELECT id = ?1 AS ordinary, call_id, request, number FROM keys WHERE id IN (?1, ?2)
                ORDER BY ordinary DESC"""
     row = connection.execute(query, (key.id, key.series)).fetchone()
@@ -51,30 +51,26 @@ def find(connection: Connection, key: KeyName) -> KeyHolder | None:
     return KeyHolder(call_id, request) if number == key.number else KeyHolder("", None)
 
 
-def trace(connection: Connection, key: KeyName) -> KeyHolder | None:
-    if holder := find(connection, key):
+def trace(connection: Connection, kept: KeptTable, key: KeyName) -> KeyHolder | None:
+    if holder := find(connection, kept, key):
         query = "SELECT app, credits FROM keys WHERE id IN (?, ?) AND call_id = ?"
         row = connection.execute(query, (key.id, key.series, holder.call_id)).fetchone()
         holder.app, holder.credits = row or ("", 0)
     return holder
 
 
-def note_fees(connection: Connection, endings: Sequence[KeyEnding]) -> None:
+def note_fees(connection: Connection, fees: Sequence[KeyFee]) -> None:
     """In the transaction that stores them, so a key with none has not been charged."""
-    rows = [
-        (ending.claim.key.series or ending.claim.key.id, ending.claim.call_id, ending.credits)
-        for ending in endings
-        if ending.credits
-    ]
     matching = ") WHERE id = column1 AND call_id = column2"
-    insert_rows(connection, "UPDATE keys SET credits = column3 FROM (", rows, matching)
+    insert_rows(connection, "UPDATE keys SET credits = column3 FROM (", fees, matching)
 
 
-def answer_of(ending: KeyEnding) -> Content:
+def answer_of(ending: KeyEnding) -> tuple[bytes, bytes]:
+    """The name and the content to keep."""
     claim, data = ending.claim, ending.answer or b""
     if claim.key.series:  # its row will be another key's, so the answer says what that row did
         data = claim.call_id.encode() + (claim.request or ending.late_request or b"") + data
-    return Content(_answer_name(claim.key, claim.call_id), data, claim.app, claim.payer)
+    return _answer_name(claim.key, claim.call_id), data
 
 
 def _answer_name(key: KeyName, call_id: str) -> bytes:
@@ -91,7 +87,7 @@ class KeysTable:
 
     def claim(self, connection: Connection, claims: Sequence[Claim], expires: float) -> list[bool]:
         """Which claimants now have their keys."""
-        ids = [claim.key.series or claim.key.id for claim in claims]
+        ids = [claim.key.row for claim in claims]
         if self.shares.usage.held(_FIRST_FORMATS_OWNER):
             ids += [claim.key.id for claim in claims if claim.key.series]
         least_free = _least_free_numbers(connection, ids)
@@ -99,7 +95,7 @@ class KeysTable:
         for place, claim in enumerate(claims):
             if claim.key.series and claim.key.id in least_free:
                 continue
-            row, owner = claim.key.series or claim.key.id, owner_of(claim.app, claim.payer)
+            row, owner = claim.key.row, owner_of(claim.app, claim.payer)
             number = claim.key.number
             if number >= least_free[row] if row in least_free else self.admit(owner):
                 least_free[row] = number + 1
@@ -119,7 +115,7 @@ class KeysTable:
 
     def end(self, connection: Connection, ending: KeyEnding) -> None:
         claim = ending.claim
-        held = claim.key.series or claim.key.id, claim.call_id
+        held = claim.key.row, claim.call_id
         if ending.freed and claim.key.number:
             connection.execute(f"UPDATE keys SET call_id = ? WHERE {_HELD}", (_FREED, *held))
         elif ending.freed:
@@ -133,12 +129,13 @@ class KeysTable:
 
     def extend(self, connection: Connection, claim: Claim, expires: float) -> bool:
         """Whether the call still has its key."""
-        held = claim.key.series or claim.key.id, claim.call_id
+        held = claim.key.row, claim.call_id
         query = f"UPDATE keys SET expires = ? WHERE {_HELD}"
         return connection.execute(query, (expires, *held)).rowcount > 0
 
     def expire_some(self, connection: Connection, now: float) -> int:
-        return self.shares.expire_some(connection, "keys", "1", "expires < ?", now)
+        some = f"SELECT rowid AS id FROM keys WHERE expires < ? LIMIT {EXPIRED_AT_ONCE}"
+        return self.shares.delete(connection, "keys", "1", some, (now,))
 
 
 def _least_free_numbers(connection: Connection, rows: list[bytes]) -> dict[bytes, int]:

@@ -3,27 +3,32 @@
 import asyncio
 from collections import defaultdict
 
+from tollhouse.proxy.config.settings import Limits
 from tollhouse.proxy.core.errors import billing_backlog
 from tollhouse.proxy.core.holds import Holds
 from tollhouse.proxy.core.hub import FeeRing
 from tollhouse.proxy.core.messages import (
-    Content,
     Fee,
     KeyEnding,
+    KeyFee,
+    KeyName,
     Loanable,
     Records,
     Terms,
 )
 from tollhouse.proxy.fees.batches import batch_of
+from tollhouse.proxy.fees.keys import answer_of
 from tollhouse.proxy.fees.loans import Borrowed
+from tollhouse.proxy.fees.packs import Packer
 
 # A fee is handed in at once unless another just was. A sync for every call would cost more than
-# the call, and a crash may lose the last 100 ms.
+# the call, and a crash may lose the last 100 ms. A rest ends at a multiple of this, in any worker.
 _REST_SECONDS = 0.04
 
 
 class FeeRecorder:
-    def __init__(self, worker: int, ring: FeeRing, most_loans: int) -> None:
+    def __init__(self, worker: int, ring: FeeRing, limits: Limits) -> None:
+        most_loans = limits.cached_tokens
         self.terms = Terms()
         self.credit = Borrowed(Loanable.CREDIT, worker, ring, most_loans)
         self._slots = Borrowed(Loanable.SLOTS, worker, ring, most_loans)
@@ -34,6 +39,8 @@ class FeeRecorder:
         self._loop = asyncio.get_running_loop()
         self._writable = True
         self._fees: defaultdict[str, list[Fee]] = defaultdict(list)
+        self._key_fees: dict[bytes, list[KeyFee]] = {}  # by row
+        self._packer = Packer(limits.stored_bytes)
         self._records = Records()
         self._scheduled: asyncio.Handle | None = None
         self._rest_until = 0.0
@@ -65,12 +72,24 @@ class FeeRecorder:
         if not self._scheduled:
             self._schedule()
 
+    def took_key(self, key: KeyName) -> None:
+        """The calls that held its row before can no longer have their fees noted there."""
+        self._key_fees.pop(key.row, None)
+
     def end_key(self, ending: KeyEnding) -> None:
-        self._records.endings.append(ending)
+        claim = ending.claim
+        if ending.answer:
+            name, content = answer_of(ending)
+            self._packer.add(claim.app, claim.payer, name, content)
+        if ending.credits:
+            row = claim.key.row
+            self._key_fees.setdefault(row, []).append((row, claim.call_id, ending.credits))
+        if ending.freed or ending.late_request:
+            self._records.endings.append(KeyEnding(claim, ending.freed, ending.late_request))
         self._schedule()
 
-    def keep_receipt(self, receipt: Content) -> None:
-        self._records.receipts.append(receipt)
+    def keep_receipt(self, fee: Fee, name: bytes, content: bytes) -> None:
+        self._packer.add(fee.app, fee.caller_sub, name, content)
         self._schedule()
 
     def _schedule(self) -> None:
@@ -82,10 +101,13 @@ class FeeRecorder:
             return
         self._scheduled.cancel()
         self._scheduled = None
-        self._rest_until = self._loop.time() + _REST_SECONDS
+        self._rest_until = (round(self._loop.time() / _REST_SECONDS, 1) // 1 + 1) * _REST_SECONDS
         records, self._records = self._records, Records()
         records.fees = [batch_of(fees) for fees in self._fees.values()]
+        records.key_fees = [each for of_row in self._key_fees.values() for each in of_row]
+        records.packs = self._packer.take()
         self._fees.clear()
+        self._key_fees.clear()
         self._ring.submit(self.worker, records)
 
     # Called by the hub.

@@ -40,14 +40,14 @@ class StoredShares:
         if gone := [row[:-1] for row in rows if not row[-1]]:
             connection.executemany("DELETE FROM shares WHERE (name, app, payer) = (?, ?, ?)", gone)
 
-    def expire_some(
-        self, connection: Connection, table: str, amount: str, expired: str, now: float
+    def delete(
+        self, connection: Connection, table: str, amount: str, some: str, values: tuple[object, ...]
     ) -> int:
-        """Deletes some of the rows that the condition `expired` finds, and returns how many."""
-        oldest = f"SELECT rowid FROM {table} WHERE {expired} LIMIT {EXPIRED_AT_ONCE}"
-        some = f"{table} WHERE rowid IN ({oldest})"
-        query = f"SELECT app, payer, sum({amount}) FROM {some} GROUP BY app, payer"
-        for app, payer, freed in connection.execute(query, (now,)).fetchall():
+        """Deletes the rows whose rowids the query `some` selects, and returns how many."""
+        rows = f"{table} WHERE rowid IN (SELECT value FROM json_each(?))"
+        ids = connection.execute(f"SELECT json_group_array(id) FROM ({some})", values).fetchone()
+        query = f"SELECT app, payer, sum({amount}) FROM {rows} GROUP BY app, payer"
+        for app, payer, freed in connection.execute(query, ids).fetchall():
             self.add((app, payer), -freed)
         self.save(connection)
-        return connection.execute(f"DELETE FROM {some}", (now,)).rowcount
+        return connection.execute(f"DELETE FROM {rows}", ids).rowcount

@@ -25,6 +25,7 @@ from tollhouse.proxy.fees.key_tables import KeyTables
 from tollhouse.proxy.fees.loans import Lender
 from tollhouse.proxy.fees.unsettled import Unsettled
 
+_PATIENCE_SECONDS = 0.01  # busy workers hand in at the same moments, and can then share a sync
 _RETRY_SECONDS = 0.5
 _TIDY_EVERY_SECONDS = 30
 
@@ -75,7 +76,7 @@ class FeeStore:
         return self._stored + self._unstored_slots()
 
     def _unstored_slots(self) -> Counter[str]:
-        return sum((records.slots() for records in self._unstored), Counter())
+        return sum((Counter(records.slots()) for records in self._unstored), Counter())
 
     # Loans.
 
@@ -155,8 +156,8 @@ class FeeStore:
         def work(connection: Connection) -> None:
             for records in handed_in:
                 spent_ids.store(connection, records.spent_ids)
-                if records.endings or records.receipts:
-                    self.tables.end(connection, records.endings, records.receipts)
+                if records.endings or records.key_fees or records.packs:
+                    self.tables.end(connection, records)
                 for batch in records.fees:
                     self.unsettled.add(connection, batch)
                     ring.append(connection, batch)
@@ -164,9 +165,7 @@ class FeeStore:
         def done(written: asyncio.Future[None]) -> None:
             if error := written.exception():
                 for records in handed_in:  # these were delivered, and must not keep the fees out
-                    records.receipts.clear()
-                    for ending in records.endings:
-                        ending.answer = None
+                    records.packs.clear()
                 self._failed += handed_in
                 self._set_writable(False, error)
                 return
@@ -175,11 +174,11 @@ class FeeStore:
                 for batch in records.fees:
                     self.credits_charged[batch.app] += batch.credits
 
-        written = self._change_ring(work)
+        written = self._change_ring(work, _PATIENCE_SECONDS)
         written.add_done_callback(done)
         return written
 
-    def _change_ring(self, work: Work[Result]) -> asyncio.Future[Result]:
+    def _change_ring(self, work: Work[Result], patience: float = 0) -> asyncio.Future[Result]:
         """Also notes the backlog, by a callback, so that counts apply in the order taken."""
         counted: list[Counter[str]] = []
 
@@ -192,7 +191,7 @@ class FeeStore:
             if not written.exception():
                 self._stored = counted[0]
 
-        written = self._database.write(counting)
+        written = self._database.write(counting, patience)
         written.add_done_callback(done)
         return written
 

@@ -29,7 +29,7 @@ class Worker:
     def __init__(
         self, number: int, config: Config, sock: socket.socket, services: Services
     ) -> None:
-        self.recorder = FeeRecorder(number, services.fees, config.limits.cached_tokens)
+        self.recorder = FeeRecorder(number, services.fees, config.limits)
         hub = services.control
         self._config = config
         self._tally = Tally()

@@ -80,7 +80,7 @@ class World:
             self.join(number)
 
     def join(self, number):
-        self.workers[number] = FeeRecorder(number, self.store, most_loans=3)
+        self.workers[number] = FeeRecorder(number, self.store, Limits(cached_tokens=3))
         self.store.join(number, self.workers[number])
 
     async def stop(self):

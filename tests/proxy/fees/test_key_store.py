@@ -92,7 +92,7 @@ async def test_only_the_worker_of_a_keys_call_is_asked_about_it(tmp_path):
 
     async with opened(tmp_path / "fees.db") as (store, keys):
         for worker in range(3):
-            store.join(worker, Counting(worker, store, 10))
+            store.join(worker, Counting(worker, store, Limits()))
         running = claim(5, worker=1)
         assert await keys.claim_key(running) is None
         for number, holder, expected in (
@@ -109,7 +109,7 @@ async def test_a_call_whose_fee_cannot_yet_be_stored_is_still_running(tmp_path):
         raise sqlite3.OperationalError("database or disk is full")
 
     async with opened(tmp_path / "fees.db") as (store, keys):
-        store.join(0, recorder := FeeRecorder(0, store, 10))
+        store.join(0, recorder := FeeRecorder(0, store, Limits()))
         paid = claim(5)
         assert await keys.claim_key(paid) is None
         store.tables.end = fail
@@ -151,7 +151,7 @@ async def test_a_call_that_is_cancelled_while_it_claims_frees_its_key(tmp_path, 
         store.tables.claim = cancel_and_grant
         hub = store, StoredKeys(store)
         async with across_a_link(*hub) if linked else contextlib.nullcontext(hub) as (ring, asked):
-            recorder = FeeRecorder(0, ring, 10)
+            recorder = FeeRecorder(0, ring, Limits())
             app = SimpleNamespace(
                 name="app", image_digest="", workload=SimpleNamespace(manifest_hash=b"")
             )

@@ -37,7 +37,10 @@ class Hub:
         self.store, self.messages = store, Counter()
         self.prepayment = Prepayment(store, False, lambda: asyncio.sleep(0))
         counted = Counted(store, "hub", self.messages)
-        self.workers = [FeeRecorder(number, counted, MOST_LOANS) for number in range(WORKERS)]
+        self.workers = [
+            FeeRecorder(number, counted, Limits(cached_tokens=MOST_LOANS))
+            for number in range(WORKERS)
+        ]
         for number, worker in enumerate(self.workers):
             store.join(number, Counted(worker, number, self.messages))
 

@@ -22,7 +22,7 @@ SUBJECTS = ("payer", 'quo"te\\', "é\U0001f600", "'; DROP TABLE fees; --")
 async def open_store(path):
     store = FeeStore(path, CAPACITY, Limits(), "issuer")
     await store.open()
-    recorders = [FeeRecorder(number, store, 10) for number in range(3)]
+    recorders = [FeeRecorder(number, store, Limits()) for number in range(3)]
     for number, recorder in enumerate(recorders):
         store.join(number, recorder)
     return store, recorders
