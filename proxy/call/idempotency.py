@@ -5,8 +5,6 @@ what is on disk is of no use without the caller's key.
 """
 
 import hashlib
-import os
-import re
 
 import msgspec
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -18,18 +16,20 @@ from tollhouse.proxy.core.exchange import Reply, ReplyFilter, Request
 from tollhouse.proxy.core.hub import KeyStore
 from tollhouse.proxy.core.memory_budget import count_buffered
 from tollhouse.proxy.core.messages import CLOSED, Claim, Fee, Kept, KeyEnding, KeyHolder, KeyName
+from tollhouse.proxy.core.randomness import random_pieces
 from tollhouse.proxy.core.together import Together
 from tollhouse.proxy.rules.charge import KeyFate
 from tollhouse.wire.headers import Headers
 from tollhouse.wire.keys import read_series
 
-_KEY = re.compile(rb"[ -~]{1,255}")
+_PRINTABLE = bytes(range(ord(" "), ord("~") + 1))
 _NONCE_BYTES = 12
+_nonces = random_pieces(_NONCE_BYTES)
 _APP_OF_CLOSED_KEYS = "?"  # they share the store as one more app, so that they crowd out no call
 
 
 def is_key(sent: bytes) -> bool:
-    return _KEY.fullmatch(sent) is not None
+    return 0 < len(sent) <= 255 and not sent.translate(None, _PRINTABLE)
 
 
 def refuse_several_keys(request: Request) -> None:
@@ -45,12 +45,13 @@ class Key:
     """
 
     def __init__(self, sent: bytes, payer: str, app: str, api_key: str | None = None) -> None:
-        if not is_key(sent):
+        in_series = read_series(sent)
+        if not (in_series or is_key(sent)):
             message = "Idempotency-Key must be 1 to 255 printable ASCII characters"
             raise Refusal(400, "bad_idempotency_key", message)
         secret = hashlib.sha512(b"tollhouse key\0%b\0%b" % (payer.encode(), sent)).digest()
         self.name, self._secret = KeyName(secret[:32]), secret[32:]
-        if in_series := read_series(sent):
+        if in_series:
             series = hashlib.sha256(b"tollhouse series\0%b\0%b" % (payer.encode(), in_series[0]))
             self.name.series, self.name.number = series.digest(), in_series[1]
         self._app = app
@@ -70,7 +71,7 @@ class Key:
         return hashlib.blake2b(request, key=self._secret, digest_size=16).digest()
 
     def seal(self, kept: Kept) -> bytes:
-        nonce, plain = os.urandom(_NONCE_BYTES), msgspec.msgpack.encode(kept)
+        nonce, plain = next(_nonces), msgspec.msgpack.encode(kept)
         return nonce + AESGCM(self._secret).encrypt(nonce, plain, kept.fee.call_id.encode())
 
     def unseal(self, call_id: str, answer: bytes) -> Kept:

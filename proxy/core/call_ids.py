@@ -3,11 +3,10 @@
 Between them is the time, so that ids which are stored together lie together in an index.
 """
 
-import os
 import time
 from collections.abc import Iterator
 
-_AT_ONCE = 256  # which saves a system call for each
+from tollhouse.proxy.core.randomness import random_pieces
 
 
 def worker_mark(worker: int) -> str:
@@ -16,8 +15,7 @@ def worker_mark(worker: int) -> str:
 
 def call_ids(worker: int) -> Iterator[str]:
     mark, second, start = worker_mark(worker), -1, ""
-    while True:
-        for rest in os.urandom(12 * _AT_ONCE).hex(" ", 12).split():
-            if (now := int(time.time())) != second:
-                second, start = now, f"{mark}{now % 2**24:06x}"
-            yield start + rest
+    for rest in random_pieces(12):
+        if (now := int(time.time())) != second:
+            second, start = now, f"{mark}{now % 2**24:06x}"
+        yield start + rest.hex()

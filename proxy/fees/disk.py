@@ -14,8 +14,8 @@ from pathlib import Path
 
 from tollhouse.wire.sizes import KIB, MIB
 
-# For a new store. Each page costs four system calls, so SQLite's 4 KiB is dear for kept answers.
-PAGE_BYTES = 16 * KIB
+# For a new store. Larger pages suit kept answers, and smaller ones the index of keys.
+PAGE_BYTES = 8 * KIB
 _NO_LIMIT = 2**31
 
 

@@ -39,7 +39,7 @@ class KeyTables:
     def _load(self, connection: Connection) -> None:
         if self._loaded_after != self._database.failures:
             self.identify(connection)
-            self._keys.shares.load(connection)
+            self._keys.load(connection)
             self._kept.load(connection)
             self._loaded_after, self._measured_at = self._database.failures, -math.inf
 

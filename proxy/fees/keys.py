@@ -17,6 +17,7 @@ from tollhouse.proxy.fees.shares import EXPIRED_AT_ONCE, StoredShares, owner_of
 
 ROW_BYTES = 250  # with its indexes
 _LEAST_RESERVE = 1000
+_MOST_REMEMBERED = 16_384
 _FREED = ""  # in place of a call's id, in the row of a series whose latest key may be used again
 _FIRST_FORMATS_OWNER = "", 0  # of every row that it left; see `schema.py`
 _ID_BYTES, _FINGERPRINT_BYTES = 32, 16
@@ -84,13 +85,21 @@ class KeysTable:
     def __init__(self) -> None:
         self.capacity = 0
         self.shares = StoredShares("keys")
+        self._least_free: dict[bytes, int] = {}  # what some rows say, so that they need not be read
+
+    def load(self, connection: Connection) -> None:
+        self.shares.load(connection)
+        self._least_free.clear()
 
     def claim(self, connection: Connection, claims: Sequence[Claim], expires: float) -> list[bool]:
         """Which claimants now have their keys."""
         ids = [claim.key.row for claim in claims]
         if self.shares.usage.held(_FIRST_FORMATS_OWNER):
             ids += [claim.key.id for claim in claims if claim.key.series]
-        least_free = _least_free_numbers(connection, ids)
+        least_free = self._least_free
+        if len(least_free) > _MOST_REMEMBERED:
+            least_free.clear()
+        least_free |= _least_free_numbers(connection, [row for row in ids if row not in least_free])
         rows, granted = [], [False] * len(claims)
         for place, claim in enumerate(claims):
             if claim.key.series and claim.key.id in least_free:
@@ -116,6 +125,7 @@ class KeysTable:
     def end(self, connection: Connection, ending: KeyEnding) -> None:
         claim = ending.claim
         held = claim.key.row, claim.call_id
+        self._least_free.pop(claim.key.row, None)
         if ending.freed and claim.key.number:
             connection.execute(f"UPDATE keys SET call_id = ? WHERE {_HELD}", (_FREED, *held))
         elif ending.freed:
@@ -134,6 +144,7 @@ class KeysTable:
         return connection.execute(query, (expires, *held)).rowcount > 0
 
     def expire_some(self, connection: Connection, now: float) -> int:
+        self._least_free.clear()
         some = f"SELECT rowid AS id FROM keys WHERE expires < ? LIMIT {EXPIRED_AT_ONCE}"
         return self.shares.delete(connection, "keys", "1", some, (now,))
 

@@ -24,6 +24,7 @@ _ONE_WRITE_BYTES = 16 * KIB  # a new socket's buffer takes this much at once
 
 class Owner(Protocol):
     limits: Limits
+    awaited: int  # a lone call does not wait for a batch
     writes: Batch[asyncio.Transport, bytes]
     parses: "Batch[AppConnection]"
 
@@ -79,7 +80,11 @@ class AppConnection(AnswerReader):
             self.carried_body = True
 
         if not suspect and isinstance(body, bytes) and len(body) <= _ONE_WRITE_BYTES:
-            self._owner.writes.add(self.transport, _message(request, header_lines, framing, body))
+            message = _message(request, header_lines, framing, body)
+            if self._owner.awaited > 1:
+                self._owner.writes.add(self.transport, message)
+            else:
+                self.transport.write(message)
         else:
             self._keep_last_words()
             self.transport.write(_message(request, header_lines, framing))
@@ -89,7 +94,8 @@ class AppConnection(AnswerReader):
     def data_received(self, data: bytes) -> None:
         if self._batched:
             self.parse_batched()
-        elif not (self.status or self.complete):  # bytes that nobody awaits are judged at once
+        # Bytes that nobody awaits are judged at once.
+        elif not (self.status or self.complete) and self._owner.awaited > 1:
             self._batched = data
             self._owner.parses.add(self)
             return

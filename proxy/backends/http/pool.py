@@ -40,6 +40,7 @@ class HttpTarget:
 class Pool:
     def __init__(self, target: HttpTarget, limits: Limits) -> None:
         self.limits = limits
+        self.awaited = 0  # heads of answers
         self.writes = Batch(_write)
         self.parses = Batch(AppConnection.parse_batched, patience=2)
         self._target = target
@@ -55,6 +56,7 @@ class Pool:
     async def send(self, request: Request, header_lines: bytes) -> Answer:
         context = request.context
         connection = self._idle.take(context.sender, context.party) or await self._connect()
+        self.awaited += 1
         try:
             await connection.begin(request, header_lines)
             if connection.fault:
@@ -62,6 +64,8 @@ class Pool:
         except BaseException:
             connection.close()
             raise
+        finally:
+            self.awaited -= 1
         return connection
 
     def close(self) -> None:
