@@ -6,47 +6,48 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import compress
 from operator import itemgetter
+from typing import Final
 
 Headers = Sequence[tuple[bytes, bytes]]
 
-JSON = (b"Content-Type", b"application/json")
-PLAIN = (b"Content-Type", b"text/plain; charset=utf-8")
-NO_STORE = (b"Cache-Control", b"no-store")
+JSON: Final = (b"Content-Type", b"application/json")
+PLAIN: Final = (b"Content-Type", b"text/plain; charset=utf-8")
+NO_STORE: Final = (b"Cache-Control", b"no-store")
 
 # RFC 9110, section 7.6.1. Each side of the proxy does its own framing.
-_HOP_BY_HOP = frozenset(
+_HOP_BY_HOP: Final = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer"
     b" transfer-encoding upgrade".split()
 )
 # We read these, and pass them on only by a decision made elsewhere.
-_HELD = frozenset(
+_HELD: Final = frozenset(
     b"authorization connection content-length expect idempotency-key sec-websocket-protocol"
     b" transfer-encoding upgrade x-app-auth x-billing-approved x-billing-receipt x-forwarded-for"
     b" x-privasys-edge x-privasys-sealed x-privasys-wallet-attestation"
     b" x-privasys-wallet-proof".split()
 )
 # RFC 9110, section 5.3: of two copies, we might read one and the app the other.
-_SINGLE = frozenset(
+_SINGLE: Final = frozenset(
     b"content-length content-location content-range content-type etag host max-forwards server"
     b" transfer-encoding user-agent".split()
 )
 # An app would take these for our word, or would route by them instead of the path that we priced.
 # gunicorn takes SCRIPT_NAME and PATH_INFO from a proxy that it trusts, as it does us.
-_FORGED = re.compile(
+_FORGED: Final = re.compile(
     rb"forwarded|script-name|path-info"
     rb"|x-(original-url|rewrite-url|real-ip|(billing|forwarded|tollhouse)-.*"
     rb"|privasys-(sub|sub-via|transport|email|name|attestation|attestation-level"
     rb"|configure-authorized|spend|spend-proof|peer-.*|voucher-(jti|provider|claims|rp-id)))"
 )
-_OURS_IN_ANSWERS = re.compile(
+_OURS_IN_ANSWERS: Final = re.compile(
     rb"x-(billing|tollhouse)-.*|idempotent-replayed"
     rb"|x-privasys-(payer-refused|inner-status|transport)"
 )
-_CACHING = frozenset((b"cache-control", b"cdn-cache-control", b"surrogate-control"))
-_TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
-_CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
-_PRIVATE = (b"Cache-Control", b"private")
-_name = itemgetter(0)
+_CACHING: Final = frozenset((b"cache-control", b"cdn-cache-control", b"surrogate-control"))
+_TOKEN: Final = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_CONTROL: Final = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+_PRIVATE: Final = (b"Cache-Control", b"private")
+_name: Final = itemgetter(0)
 
 
 class BadHeader(ValueError):

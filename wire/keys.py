@@ -5,10 +5,11 @@ knows no series, each is an ordinary key.
 """
 
 import secrets
+from typing import Final
 
-LAST_NUMBER = 10**15 - 1
+LAST_NUMBER: Final = 10**15 - 1
 
-_HEX_DIGITS = b"0123456789abcdef"
+_HEX_DIGITS: Final = b"0123456789abcdef"
 
 
 def new_series() -> str:

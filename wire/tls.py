@@ -7,21 +7,21 @@ import socket
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Final, Protocol
 
 from cryptography.hazmat.bindings.openssl.binding import Binding
 from OpenSSL import SSL
 
 from tollhouse.wire.sockets import reset_on_close
 
-RECORD_BYTES = 16384  # the most that one TLS record carries
-_RECORDS_A_TURN = 16  # then other connections get their turn
+RECORD_BYTES: Final = 16384  # the most that one TLS record carries
+_RECORDS_A_TURN: Final = 16  # then other connections get their turn
 # Many uploads at once divide this many. A small call takes several turns, so each must be short.
-_RECORDS_FOR_ALL = 56
-_PEER_CLOSED = getattr(select, "POLLRDHUP", select.POLLHUP)  # only Linux has the first
-_CORK = getattr(socket, "TCP_CORK", None)  # likewise
+_RECORDS_FOR_ALL: Final = 56
+_PEER_CLOSED: Final = getattr(select, "POLLRDHUP", select.POLLHUP)  # only Linux has the first
+_CORK: Final = getattr(socket, "TCP_CORK", None)  # likewise
 # Post-quantum first, then the cheap curves. P-384 costs ten times as much, so it is a last resort.
-_GROUPS = b"*X25519MLKEM768/*X25519:P-256/P-384"
+_GROUPS: Final = b"*X25519MLKEM768/*X25519:P-256/P-384"
 
 # pyOpenSSL's `recv` and `send` cost more than the cryptography of a small call, so records go
 # through its binding, and only failures through its wrapper. Its version is pinned.
@@ -316,11 +316,12 @@ class TlsTransport:
         if self._closed:
             return
         self._closing = self._closed = True
-        self._reading = False
         self._unsent.clear()
         # The thread's error queue is shared, and must not blame the next connection.
         _openssl.ERR_clear_error()
-        self._loop.remove_reader(self._descriptor)
+        if self._reading or self._lingering:
+            self._reading = False
+            self._loop.remove_reader(self._descriptor)
         self._await_room(None)
         self._socket.close()
         self._loop.call_soon(self._protocol.connection_lost, error)

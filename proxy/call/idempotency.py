@@ -5,6 +5,7 @@ what is on disk is of no use without the caller's key.
 """
 
 import hashlib
+from typing import Final
 
 import msgspec
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -22,9 +23,9 @@ from tollhouse.proxy.rules.charge import KeyFate
 from tollhouse.wire.headers import Headers
 from tollhouse.wire.keys import read_series
 
-_PRINTABLE = bytes(range(ord(" "), ord("~") + 1))
-_NONCE_BYTES = 12
-_nonces = random_pieces(_NONCE_BYTES)
+_PRINTABLE: Final = bytes(range(ord(" "), ord("~") + 1))
+_NONCE_BYTES: Final = 12
+_nonces: Final = random_pieces(_NONCE_BYTES)
 _APP_OF_CLOSED_KEYS = "?"  # they share the store as one more app, so that they crowd out no call
 
 

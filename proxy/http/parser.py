@@ -2,6 +2,7 @@
 
 from collections import deque
 from datetime import UTC, datetime
+from typing import Final
 
 import httptools
 
@@ -13,8 +14,8 @@ from tollhouse.wire.headers import content_length
 from tollhouse.wire.sizes import KIB
 
 # httptools cannot be paused, so it is fed this much at a time. That bounds pipelined requests.
-_SLICE_BYTES = 8 * KIB
-_READ_AHEAD_BYTES = 128 * KIB
+_SLICE_BYTES: Final = 8 * KIB
+_READ_AHEAD_BYTES: Final = 128 * KIB
 
 
 class Incoming:

@@ -4,6 +4,7 @@ import asyncio
 import re
 from functools import lru_cache
 from http import HTTPStatus
+from typing import Final
 
 from tollhouse.proxy.http.parser import Incoming
 from tollhouse.proxy.http.stream import CallerStream, Upload
@@ -12,8 +13,8 @@ from tollhouse.wire.sizes import KIB
 from tollhouse.wire.tls import RECORD_BYTES
 
 _WORTH_DISCARDING_BYTES = 256 * KIB  # an unwanted body up to this size costs less than a handshake
-_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
-_STATES_LENGTH = re.compile(rb"\n(?i:content-length):")
+_PHRASES: Final = {status.value: status.phrase.encode() for status in HTTPStatus}
+_STATES_LENGTH: Final = re.compile(rb"\n(?i:content-length):")
 
 
 @lru_cache(maxsize=64)

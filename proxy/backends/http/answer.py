@@ -1,7 +1,7 @@
 """The receiving half of a connection to an app. During an exchange it is the Answer."""
 
 import asyncio
-from typing import cast
+from typing import Final, cast
 
 import httptools
 
@@ -13,10 +13,10 @@ from tollhouse.proxy.core.exchange import Request
 from tollhouse.wire.headers import list_items
 from tollhouse.wire.sizes import KIB
 
-_MAX_HEAD_BYTES = 128 * KIB  # of the head with any 1xx before it, and likewise of trailers
-_MAX_UNTAKEN_BYTES = 256 * KIB
-_CODING = b"transfer-encoding"
-_CODING_LENGTH = len(_CODING)
+_MAX_HEAD_BYTES: Final = 128 * KIB  # of the head with any 1xx before it, and likewise of trailers
+_MAX_UNTAKEN_BYTES: Final = 256 * KIB
+_CODING: Final = b"transfer-encoding"
+_CODING_LENGTH: Final = len(_CODING)
 
 
 class _Unwanted(Exception):

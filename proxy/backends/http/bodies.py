@@ -7,15 +7,16 @@ false alarm costs only a new connection, or a moment's wait.
 
 import re
 import string
+from typing import Final
 
 # Python's `split` takes all of these for white space, and a target may begin with an escape.
-_SPACES = b"\t\n\v\f\r\x1c\x1d\x1e\x1f\x85\xa0"
-_FOLDED = bytes.maketrans(
+_SPACES: Final = b"\t\n\v\f\r\x1c\x1d\x1e\x1f\x85\xa0"
+_FOLDED: Final = bytes.maketrans(
     string.ascii_uppercase.encode() + _SPACES + b"%\\",
     string.ascii_lowercase.encode() + b" " * len(_SPACES) + b"//",
 )
-_FIRST_LINE = re.compile(rb"[ %b]*+([A-Za-z][^\n]*+|\Z)(\n?)" % _SPACES)
-_BLANK_LINE = re.compile(rb"[ %b]*(\n|\Z)" % _SPACES)
+_FIRST_LINE: Final = re.compile(rb"[ %b]*+([A-Za-z][^\n]*+|\Z)(\n?)" % _SPACES)
+_BLANK_LINE: Final = re.compile(rb"[ %b]*(\n|\Z)" % _SPACES)
 
 
 def may_hold_request(body: bytes) -> bool:

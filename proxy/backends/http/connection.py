@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import Callable
-from typing import Protocol, cast
+from typing import Final, Protocol, cast
 
 from tollhouse.proxy.backends.http.answer import AnswerReader
 from tollhouse.proxy.backends.http.bodies import may_begin_with_request, may_hold_request
@@ -15,11 +15,11 @@ from tollhouse.proxy.core.exchange import BodyStream, Request
 from tollhouse.wire.sizes import KIB
 
 # Few servers read the body of these.
-_USUALLY_BODILESS = frozenset(("GET", "HEAD", "OPTIONS", "TRACE", "DELETE"))
+_USUALLY_BODILESS: Final = frozenset(("GET", "HEAD", "OPTIONS", "TRACE", "DELETE"))
 # Some apps even ignore `Connection: close`. So a body that begins like a request follows its head
 # by this long, and is never sent to an app that has answered without it.
-_WITHHELD_SECONDS = 0.25
-_ONE_WRITE_BYTES = 16 * KIB  # a new socket's buffer takes this much at once
+_WITHHELD_SECONDS: Final = 0.25
+_ONE_WRITE_BYTES: Final = 16 * KIB  # a new socket's buffer takes this much at once
 
 
 class Owner(Protocol):

@@ -4,7 +4,7 @@ import asyncio
 import socket
 from dataclasses import dataclass
 from functools import partial
-from typing import cast
+from typing import Final, cast
 
 from tollhouse.proxy.backends.http.bodies import begins_blank
 from tollhouse.proxy.backends.http.connection import AppConnection
@@ -18,12 +18,12 @@ from tollhouse.wire.sockets import reset_on_close
 
 # A request that crosses the app's own close cannot be sent again, so we close first. Common
 # servers keep an idle connection for two seconds or more.
-_IDLE_SECONDS = 1.0
+_IDLE_SECONDS: Final = 1.0
 # After this many kinds of exchange with no body left unread, the app is taken to read them all.
-_KINDS_CHECKED = 256
+_KINDS_CHECKED: Final = 256
 # A closed connection keeps its port for a minute, and there are 28,000. So past this many new ones
 # in a second, they end with a reset, which keeps none.
-_OPENED_A_SECOND = 50
+_OPENED_A_SECOND: Final = 50
 
 Kind = int  # the hash of an exchange's method, path and status
 
