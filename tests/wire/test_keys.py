@@ -25,7 +25,13 @@ def test_a_key_is_read_as_it_was_made_and_is_never_the_same(number):
         f"th1_{HEX}_1_{HEX}0",
         f"th1_{HEX}_1_{HEX}\n",
         f"th1_{HEX}_1",
-        *(f"th1_{HEX}_{number}_{HEX}" for number in ("", "01", "-1", "1e0", LAST_NUMBER + 1)),
+        f"th2_{HEX}_1_{HEX}",
+        f"th1_{HEX}_1_{HEX[1:]}g",
+        f"th1_{HEX}_1_{HEX}_",
+        *(
+            f"th1_{HEX}_{number}_{HEX}"
+            for number in ("", "01", "-1", "1e0", " 1", "\u0661", LAST_NUMBER + 1)
+        ),
     ],
 )
 def test_any_other_key_is_an_ordinary_one(key):

@@ -16,7 +16,7 @@ from datetime import UTC, datetime
 import pytest
 
 from tests.ledger.feeds import ISSUER, MANAGER, event, settle
-from tests.proxy.fees.pulling import pulled
+from tests.proxy.fees.stores import pulled
 from tollhouse.ledger import Ledger, key_figures, read_page, spendable
 from tollhouse.proxy.config.settings import Limits
 from tollhouse.proxy.core.errors import Refusal

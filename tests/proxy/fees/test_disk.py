@@ -3,12 +3,15 @@
 import contextlib
 import errno
 import os
+import shutil
 import sqlite3
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from tests.ledger.backlog import prefill
+from tests.support.api_keys import tell
 from tests.support.manager import eventually
 from tests.support.platform import Platform
 from tests.support.shared import unavailable
@@ -105,6 +108,22 @@ def test_also_with_prepayment_and_many_payers(on_small_disk, tmp_path_factory, p
         assert platform.pull(page_size=page_size).settled >= 400
         eventually(lambda: manager.pay().status == 200)
         assert set(pay_many(manager, 50)) == {200}
+
+
+def test_even_if_the_payers_sums_need_more_room_than_their_fees_leave(on_small_disk):
+    start, disk = on_small_disk
+    manager = start()
+    tell(manager, default=10**9)
+    manager.stop()
+    manager.state_dir.mkdir()  # which is off the disk, where SQLite can reach it from here
+    shutil.copy(disk / "fees.db", manager.state_dir)
+    prefill(manager, 2000, [f"{number:036}" for number in range(2000)])
+    shutil.copy(manager.state_dir / "fees.db", disk)
+    manager.start()
+    fill(disk)
+    eventually(lambda: manager.pay().status == 503)
+    page = manager.feed("limit=1")
+    assert manager.feed(f"limit=1&ack=1&epoch={page['epoch']}")["api_fees"][0]["seq"] == 2
 
 
 def test_a_reserve_that_cannot_be_made_stays_spent(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.proxy.fees.stores import in_format, opened
 from tollhouse.proxy.call.idempotency import Key
 from tollhouse.proxy.call.sale import Seller
 from tollhouse.proxy.config.settings import Limits
@@ -21,26 +22,7 @@ from tollhouse.proxy.core.messages import Claim, KeyEnding, KeyHolder, KeyName
 from tollhouse.proxy.core.shares.heavy_work import HeavyWork
 from tollhouse.proxy.fees.key_store import StoredKeys
 from tollhouse.proxy.fees.recorder import FeeRecorder
-from tollhouse.proxy.fees.schema import MIGRATIONS
-from tollhouse.proxy.fees.store import FeeStore
 from tollhouse.proxy.run.remotes import RemoteFeeRing, RemoteKeyStore
-
-
-@contextlib.asynccontextmanager
-async def opened(path, **limits):
-    store = FeeStore(path, 10, Limits(**limits), "issuer")
-    await store.open()
-    try:
-        yield store, StoredKeys(store)
-    finally:
-        await store.close()
-
-
-@contextlib.contextmanager
-def first_format(path):
-    with contextlib.closing(sqlite3.connect(path)) as old, old:
-        old.executescript(f"{MIGRATIONS[0]} PRAGMA user_version = 1;")
-        yield old
 
 
 def claim(number, worker=0):
@@ -50,7 +32,7 @@ def claim(number, worker=0):
 
 @pytest.mark.parametrize("answer", [b"answer", None])
 async def test_a_series_key_that_the_first_format_stored_is_still_held(tmp_path, answer):
-    with first_format(tmp_path / "fees.db") as old:
+    with in_format(tmp_path / "fees.db", 1) as old:
         expires = time.time() + Limits().stored_answer_seconds
         old.execute("INSERT INTO keys VALUES (?, 'first', ?, ?)", (b"key 3", b"request", expires))
         if answer:
@@ -67,7 +49,7 @@ async def test_a_series_key_that_the_first_format_stored_is_still_held(tmp_path,
 
 async def test_used_proofs_are_bounded_and_leave_room_for_keys(tmp_path):
     later = time.time() + 3600
-    with first_format(tmp_path / "fees.db") as old:
+    with in_format(tmp_path / "fees.db", 1) as old:
         old.executemany("INSERT INTO used VALUES (?, ?)", [(b"live", later), (b"expired", 0)])
     for first_uses in (True, False):
         async with opened(tmp_path / "fees.db", stored_keys=4) as (store, keys):
@@ -165,3 +147,28 @@ async def test_a_call_that_is_cancelled_while_it_claims_frees_its_key(tmp_path, 
                 await sale
             await recorder.hand_in()
             assert await asked.find_key(Key(b"key", "payer", "app").name) is None
+
+
+async def test_the_latest_call_of_a_series_has_its_fee_noted_in_whatever_order_they_end(tmp_path):
+    async with opened(tmp_path / "fees.db") as (store, keys):
+        store.join(0, recorder := FeeRecorder(0, store, Limits()))
+        claims = [claim(number) for number in range(3)]
+        for each in claims:
+            assert await keys.claim_key(each) is None
+            recorder.took_key(each.key)
+            if each is claims[0]:
+                recorder.end_key(KeyEnding(each, credits=1))
+        recorder.end_key(KeyEnding(claims[2], credits=3))
+        recorder.end_key(KeyEnding(claims[1], credits=2))
+        assert (await keys.trace_key(claims[2].key)).credits == 3
+
+
+async def test_a_claim_that_the_disk_refused_is_not_remembered(tmp_path):
+    def claim_and_fail(connection):
+        assert store.tables.claim(connection, [claim(5)]) == [True]
+        raise sqlite3.OperationalError("database or disk is full")
+
+    async with opened(tmp_path / "fees.db") as (store, keys):
+        with pytest.raises(Refusal):
+            await store.write(claim_and_fail)
+        assert await keys.claim_new_keys([claim(5), claim(5), claim(4)]) == [True, False, False]

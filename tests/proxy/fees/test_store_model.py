@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from tests.proxy.fees.pulling import pulled
+from tests.proxy.fees.stores import pulled
 from tollhouse.proxy.config.settings import Limits
 from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.messages import Fee

@@ -1,0 +1,97 @@
+"""Kept answers in packs, against a dictionary, through filing, eviction, failures and restarts."""
+
+import contextlib
+import random
+import sqlite3
+from functools import partial
+
+import pytest
+
+from tests.proxy.fees.stores import in_format, opened
+from tollhouse.proxy.core.errors import Refusal
+from tollhouse.proxy.core.messages import Records
+from tollhouse.proxy.fees.packs import Packer
+from tollhouse.wire.sizes import KIB, MIB
+
+LEFT = """SELECT (SELECT count(*) FROM kept), (SELECT count(*) FROM packs),
+    (SELECT count(*) FROM kept_names), (SELECT count(*) FROM shares)"""
+
+
+def packed(contents):
+    packer = Packer(1024 * MIB)
+    for name, (payer, content) in contents.items():
+        packer.add("app", payer, name, content)
+    return Records(packs=packer.take())
+
+
+def fail_after(store, records, connection):
+    store.tables.end(connection, records)
+    raise sqlite3.OperationalError("database or disk is full")
+
+
+async def found(store, names):
+    fetch = store.tables.fetch
+    return await store.read(lambda connection: [fetch(connection, name) for name in names])
+
+
+async def expire_all(store):
+    store.tables.clock.now = lambda: 1e12
+    while await store.write(store.tables.tidy_some):
+        pass
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_a_name_gives_the_latest_content_that_was_stored_under_it(tmp_path, seed):
+    chance, model, names = random.Random(seed), {}, [b"name %d" % n for n in range(30_000)]
+    for _ in range(3):
+        async with opened(tmp_path / "fees.db") as (store, _):
+            for _ in range(6):
+                some = chance.sample(names, chance.choice((1, 300, 5000)))
+                contents = {name: (chance.choice("ab"), chance.randbytes(9)) for name in some}
+                if chance.random() < 0.25:
+                    with pytest.raises(Refusal):
+                        await store.write(partial(fail_after, store, packed(contents)))
+                else:
+                    store.submit(0, packed(contents))
+                    model |= {name: content for name, (_, content) in contents.items()}
+                asked = [*some[:50], *chance.sample(names, 100)]
+                assert await found(store, asked) == [model.get(name) for name in asked]
+    async with opened(tmp_path / "fees.db") as (store, _):
+        assert all(await store.read(lambda connection: connection.execute(LEFT).fetchone()))
+        await expire_all(store)
+        assert await store.read(lambda connection: connection.execute(LEFT).fetchone()) == (0,) * 4
+
+
+async def test_whoever_keeps_most_loses_their_oldest_and_no_name_outlives_its_pack(tmp_path):
+    with in_format(tmp_path / "fees.db", 1) as old:
+        old.execute("INSERT INTO kept VALUES (?, 0, 9e11, 7, ?)", (b"earlier", b"content"))
+    async with opened(tmp_path / "fees.db", stored_bytes=MIB) as (store, _):
+        store.submit(0, packed({b"modest": ("modest", b"content")}))
+        for start in range(0, 40_000, 1000):
+            store.submit(
+                0, packed({b"%d" % n: ("hog", bytes(99)) for n in range(start, start + 1000)})
+            )
+        asked = (b"earlier", b"modest", b"0", b"39999")
+        assert await found(store, asked) == [b"content", b"content", None, bytes(99)]
+    with contextlib.closing(sqlite3.connect(tmp_path / "fees.db")) as disk:
+        [(size,)] = disk.execute("SELECT sum(size) FROM kept")
+        assert 0.9 * MIB < size <= MIB
+        assert not [
+            *disk.execute("SELECT 1 FROM kept_names WHERE pack NOT IN (SELECT id FROM kept)")
+        ]
+
+
+@pytest.mark.parametrize(
+    ("stored_bytes", "sizes", "counts"),
+    [
+        (1024 * MIB, [1] * 600, [256, 256, 88]),
+        (1024 * MIB, [100 * KIB, 20 * KIB, 20 * KIB, MIB, 1], [2, 1, 1, 1]),
+        (MIB, [500] * 5, [2, 2, 1]),
+    ],
+)
+def test_a_pack_is_a_small_part_of_the_store(stored_bytes, sizes, counts):
+    packer = Packer(stored_bytes)
+    for number, size in enumerate(sizes):
+        packer.add("app", "payer", b"%d" % number, bytes(size))
+    assert [pack.count for pack in packer.take()] == counts
+    assert packer.take() == []
