@@ -138,7 +138,6 @@ class Pack(msgspec.Struct, gc=False):
 
     app: str
     payer: str
-    count: int
     names: str
     contents: bytes
 

@@ -24,12 +24,9 @@ def batch_of(fees: list[Fee]) -> FeeBatch:
         if fee.api_key:
             cap = CAP_MARK + fee.api_key
             by_payer[cap] = by_payer.get(cap, 0) + credits
-    return FeeBatch(fees[0].app, len(fees), total, deflate(_ENCODER.encode_lines(fees)), by_payer)
-
-
-def deflate(lines: bytes) -> bytes:
-    each = lines.replace(b"%", b"%%").splitlines()
-    return zlib.compress(b"\n".join([b'{"seq":%d,' + line[1:] for line in each]), 1)
+    lines = _ENCODER.encode_lines(fees).replace(b"%", b"%%").splitlines()
+    events = zlib.compress(b"\n".join([b'{"seq":%d,' + line[1:] for line in lines]), 1)
+    return FeeBatch(fees[0].app, len(fees), total, events, by_payer)
 
 
 def numbered(events: bytes, held: range, wanted: range) -> bytes:

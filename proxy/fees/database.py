@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tollhouse.proxy.core.logs import log
-from tollhouse.proxy.fees.batches import deflate
 from tollhouse.proxy.fees.disk import PAGE_BYTES, Disk
 from tollhouse.proxy.fees.schema import FORMAT_VERSION, MIGRATIONS
 
@@ -206,13 +205,14 @@ def _connect(path: Path) -> sqlite3.Connection:
     # A statement is compiled for each number of rows.
     connection = sqlite3.connect(path, isolation_level=None, cached_statements=8 * ROWS_AT_ONCE)
     try:
-        connection.create_function("deflate", 1, deflate)
         connection.execute(f"PRAGMA page_size = {PAGE_BYTES}")
         connection.execute("PRAGMA journal_mode = WAL")
         connection.execute("PRAGMA synchronous = FULL")
         found = connection.execute("PRAGMA user_version").fetchone()[0]
-        for version, script in enumerate(MIGRATIONS[found:], found + 1):
-            connection.executescript(f"BEGIN; {script} PRAGMA user_version = {version}; COMMIT;")
+        if due := "".join(MIGRATIONS[found:]):  # all or none, so the earlier release can go on
+            connection.executescript(
+                f"BEGIN; {due} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"
+            )
     except sqlite3.Error:
         connection.close()
         raise

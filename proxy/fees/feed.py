@@ -14,14 +14,14 @@ _FEES_IN_A_PIECE = 500
 @dataclass(frozen=True, slots=True)
 class Page:
     seqs: range
-    rows: list[ring.Row]
+    listed: str
     epoch: str
     more: bool
 
     def pieces(self) -> Iterator[bytes]:
         """Of its JSON."""
         parts, begun = [b'{"api_fees":['], self.seqs.start
-        for held, events in self.rows:
+        for held, events in ring.rows_in(self.listed):
             if held.start > self.seqs.start:
                 parts.append(b",")
             if held.start - begun >= _FEES_IN_A_PIECE:
@@ -35,5 +35,5 @@ class Page:
 def read_page(connection: Connection, after: int, limit: int) -> Page:
     first, newest = max(after, ring.acknowledged(connection)) + 1, ring.last_seq(connection)
     seqs = range(first, min(first + limit, newest + 1))
-    rows = ring.rows(connection, seqs) if seqs else []
-    return Page(seqs, rows, read_state(connection, "epoch"), seqs.stop <= newest)
+    listed = ring.listing(connection, seqs) if seqs else "[]"
+    return Page(seqs, listed, read_state(connection, "epoch"), seqs.stop <= newest)

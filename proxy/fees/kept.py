@@ -19,8 +19,9 @@ from tollhouse.wire.sizes import KIB
 
 _ROW_BYTES = 100  # what a row and its indexes take beside the contents and their names
 _EVICTED_AT_ONCE = 64
-_TIDIED_AT_ONCE = 512 * KIB  # on a full disk, the pages that this changes must fit the reserve
-_MOST_UNFILED = 8192
+_TIDIED_AT_ONCE = 48 * KIB  # which hold about as many names as `EXPIRED_AT_ONCE`, or one pack
+# Names that begin alike share a page of the index. The pages must fit the reserve of a full disk.
+_MOST_UNFILED, _MOST_BEGINNINGS, _BEGINNING = 8192, 300, 8
 _SHARE = "stored_bytes"
 _UNFILED = "SELECT value, packs.id FROM packs, json_each(names) WHERE packs.id > ? ORDER BY 2"
 
@@ -34,12 +35,14 @@ class KeptTable:
         self._unwritten: list[tuple[int, bool, float, int, bytes, str, int]] = []
         self._unlisted: list[tuple[int, str]] = []
         self._unfiled: dict[str, int] = {}
+        self._beginnings: set[str] = set()
         self._last_pack = 0
 
     def load(self, connection: Connection) -> None:
         self.shares.load(connection)
         filed = read_state(connection, "filed")
         self._unfiled = dict(connection.execute(_UNFILED, (filed,)))
+        self._beginnings = {name[:_BEGINNING] for name in self._unfiled}
         self._last_pack = max(self._unfiled.values(), default=filed)
         self._unwritten, self._unlisted = [], []
 
@@ -56,9 +59,9 @@ class KeptTable:
 
     def keep(
         self, connection: Connection, packs: Sequence[Pack], owed: bool, expires: float
-    ) -> int:
-        """Keeps as many as there is room for, and returns how many."""
-        kept = 0
+    ) -> bool:
+        """Keeps as many as there is room for, and says whether it kept any."""
+        kept = False
         for pack in packs:
             owner = owner_of(pack.app, pack.payer)
             size = len(pack.contents) + 2 * len(pack.names) + _ROW_BYTES
@@ -68,11 +71,13 @@ class KeptTable:
                 self._unlisted.append((number, pack.names))
                 for name in names_in(pack.names):
                     self._unfiled[name] = number
-                kept += 1
+                    self._beginnings.add(name[:_BEGINNING])
+                kept = True
             else:
-                note_full(_SHARE, "refused", pack.count)
+                note_full(_SHARE, "refused")
         self._write(connection)
-        if kept and len(self._unfiled) >= _MOST_UNFILED:
+        many = len(self._unfiled) >= _MOST_UNFILED or len(self._beginnings) >= _MOST_BEGINNINGS
+        if kept and many:
             self._file(connection)
         self.shares.save(connection)
         return kept
@@ -89,6 +94,7 @@ class KeptTable:
         )
         write_state(connection, "filed", self._last_pack)
         self._unfiled.clear()
+        self._beginnings.clear()
 
     def _make_room(self, connection: Connection, owner: Owner, size: int) -> bool:
         usage = self.shares.usage
@@ -107,7 +113,7 @@ class KeptTable:
     def _worth_evicting(self, owner: Owner) -> int:
         """A little more than is needed, so that a full table costs no eviction for each pack."""
         usage = self.shares.usage
-        return max(usage.total - self.capacity, min(self.capacity // 128, usage.held(owner) // 16))
+        return max(usage.total - self.capacity, min(self.capacity // 1024, usage.held(owner) // 16))
 
     def shrink_some(self, connection: Connection) -> bool:
         """For when the disk has less room than it had. Returns whether more may have to go."""

@@ -1,11 +1,13 @@
 """What workers ask the hub about idempotency keys, kept content and proofs that are good once."""
 
 from functools import partial
+from sqlite3 import Connection
 
 from tollhouse.proxy.core.errors import Refusal, retry_after
 from tollhouse.proxy.core.messages import CLOSED, Claim, KeyEnding, KeyHolder, KeyName
 from tollhouse.proxy.core.shares.alerts import note_full
 from tollhouse.proxy.fees import keys
+from tollhouse.proxy.fees.packs import near_its_call
 from tollhouse.proxy.fees.store import FeeStore
 
 
@@ -62,7 +64,10 @@ class StoredKeys:
             return False
 
     async def fetch_kept(self, name: bytes, call_id: str) -> bytes | None:
-        fetch = partial(self._tables.fetch, name=name)
+        def fetch(connection: Connection) -> bytes | None:
+            found = self._tables.fetch(connection, near_its_call(name, call_id))
+            return found or self._tables.fetch(connection, name)  # as earlier formats named it
+
         if (content := await self._store.read(fetch)) or not call_id:
             return content
         await self._store.collect(call_id)

@@ -118,21 +118,23 @@ class KeyTables:
             OR ?2 AND EXISTS (SELECT 1 FROM kept WHERE owed = 0)"""
         return bool(connection.execute(query, (self.clock.now(), over)).fetchone()[0])
 
-    def tidy_some(self, connection: Connection) -> bool:
-        """Deletes what has expired or no longer fits. Returns whether more may have to go."""
+    def tidy_some(self, connection: Connection, now: float) -> bool:
+        """Deletes some of what had expired, or no longer fits. Returns whether more may have to go.
+
+        It takes one kind at a time: on a full disk, the pages that it changes must fit the reserve.
+        """
         self._refresh(connection)
-        now = self.clock.now()
         self.clock.save(connection)
         if proofs := _expire_some(connection, "used", now):
             self._keys.shares.add(_PROOFS_OWNER, -proofs)
             self._keys.shares.save(connection)
-        removed = [
-            proofs,
-            _expire_some(connection, "spent_ids", now),
-            self._keys.expire_some(connection, now),
-            self._kept.expire_some(connection, now),
-        ]
-        return self._kept.shrink_some(connection) or any(removed)
+        return bool(
+            proofs
+            or _expire_some(connection, "spent_ids", now)
+            or self._keys.expire_some(connection, now)
+            or self._kept.expire_some(connection, now)
+            or self._kept.shrink_some(connection)
+        )
 
 
 def _expire_some(connection: Connection, table: str, now: float) -> int:

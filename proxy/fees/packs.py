@@ -42,7 +42,12 @@ class Packer:
 
 def pack_of(app: str, payer: str, contents: dict[bytes, bytes]) -> Pack:
     names = msgspec.json.encode(list(contents)).decode()
-    return Pack(app, payer, len(contents), names, msgspec.msgpack.encode(list(contents.values())))
+    return Pack(app, payer, names, msgspec.msgpack.encode(list(contents.values())))
+
+
+def near_its_call(name: bytes, call_id: str) -> bytes:
+    """For a name that is a hash. Ids begin with their time, and so these lie together."""
+    return call_id[:8].encode(errors="replace") + name
 
 
 def as_listed(name: bytes) -> str:

@@ -19,7 +19,7 @@ from tollhouse.proxy.core.messages import (
 from tollhouse.proxy.fees.batches import batch_of
 from tollhouse.proxy.fees.keys import answer_of
 from tollhouse.proxy.fees.loans import Borrowed
-from tollhouse.proxy.fees.packs import Packer
+from tollhouse.proxy.fees.packs import Packer, near_its_call
 
 # A fee is handed in at once unless another just was. A sync for every call would cost more than
 # the call, and a crash may lose the last 100 ms.
@@ -94,7 +94,7 @@ class FeeRecorder:
         self._schedule()
 
     def keep_receipt(self, fee: Fee, name: bytes, content: bytes) -> None:
-        self._packer.add(fee.app, fee.caller_sub, name, content)
+        self._packer.add(fee.app, fee.caller_sub, near_its_call(name, fee.call_id), content)
         self._schedule()
 
     def _schedule(self) -> None:

@@ -5,6 +5,7 @@ A row is a batch, under the `seq` of its last fee. Seqs have no gaps, and begin 
 """
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from sqlite3 import Connection
@@ -19,7 +20,6 @@ from tollhouse.proxy.fees.database import read_state, write_state
 _ROWS_DROPPED_AT_ONCE, _FEES_DROPPED_AT_ONCE = 5_000, 100_000
 
 Owed = dict[str, dict[str, int]]  # credits, by app and payer
-Row = tuple[range, bytes]  # a batch's seqs and events
 
 _ROWS, _OWED = msgspec.json.Decoder(list[tuple[int, int, str]]), msgspec.json.Decoder(Owed)
 
@@ -72,23 +72,26 @@ def backlog(connection: Connection) -> Counter[str]:
     return Counter(dict(connection.execute("SELECT app, count FROM backlog WHERE count")))
 
 
-def rows(connection: Connection, seqs: range) -> list[Row]:
-    """Those that hold any of these fees, which must all be in the ring."""
-    [found] = connection.execute(
+def listing(connection: Connection, seqs: range) -> str:
+    """Of the rows that hold any of these fees, which must all be in the ring."""
+    found: str = connection.execute(
         """SELECT json_group_array(json_array(last, count, hex(events))) FROM batches
            WHERE last BETWEEN ? AND (SELECT min(last) FROM batches WHERE last >= ?)""",
         (seqs.start, seqs[-1]),
-    ).fetchone()
-    return [
-        (range(last - count + 1, last + 1), bytes.fromhex(events))
-        for last, count, events in sorted(_ROWS.decode(found))
-    ]
+    ).fetchone()[0]
+    return found
+
+
+def rows_in(listed: str) -> Iterator[tuple[range, bytes]]:
+    """The seqs and the events of each. This needs no database, and so not its thread."""
+    for last, count, events in sorted(_ROWS.decode(listed)):
+        yield range(last - count + 1, last + 1), bytes.fromhex(events)
 
 
 def fee_at(connection: Connection, seq: int) -> Fee | None:
     if not acknowledged(connection) < seq <= last_seq(connection):
         return None
-    [(held, events)] = rows(connection, wanted := range(seq, seq + 1))
+    [(held, events)] = rows_in(listing(connection, wanted := range(seq, seq + 1)))
     return unpack(events, held, wanted)[0]
 
 
@@ -142,7 +145,7 @@ def next_cut(connection: Connection, last: int) -> Cut | None:
     after = end or dropped
     if after == last:
         return Cut(last, None)
-    [(held, events)] = rows(connection, range(after + 1, after + 2))
+    [(held, events)] = rows_in(listing(connection, range(after + 1, after + 2)))
     if held[-1] <= last:
         return Cut(held[-1], None)
     return Cut(held[-1], batch_of(unpack(events, held, range(last + 1, held.stop))))

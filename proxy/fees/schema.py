@@ -59,22 +59,15 @@ _THIRD_FORMAT = """
 CREATE TABLE api_keys (cap TEXT PRIMARY KEY, key TEXT NOT NULL) WITHOUT ROWID;
 ALTER TABLE keys ADD COLUMN credits INTEGER NOT NULL DEFAULT 0;
 """
-# `deflate` is that of `batches.py`, and char(10) marks a cap's name.
+# `upgrade.py` then moves the fees, since one transaction could need more room than the disk has.
 _FOURTH_FORMAT = """
 CREATE TABLE batches (
     last INTEGER PRIMARY KEY, count INTEGER NOT NULL, app TEXT NOT NULL, by_payer TEXT NOT NULL,
     events BLOB NOT NULL
 );
-INSERT INTO batches SELECT seq, 1, app,
-        CASE WHEN api_key IS NULL THEN json_object(payer, credits)
-            ELSE json_object(payer, credits, char(10) || api_key, credits) END,
-        deflate(CAST(event AS BLOB))
-    FROM (SELECT *, json_extract(event, '$.caller_sub') AS payer,
-        json_extract(event, '$.credits') AS credits, json_extract(event, '$.api_key') AS api_key
-        FROM fees);
 INSERT INTO state VALUES ('acknowledged', coalesce(
     (SELECT min(seq) - 1 FROM fees), (SELECT seq FROM sqlite_sequence WHERE name = 'fees'), 0));
-DROP TABLE fees;
+DELETE FROM backlog;
 
 CREATE TABLE packs (id INTEGER PRIMARY KEY, names TEXT NOT NULL);
 CREATE TABLE kept_names (name TEXT PRIMARY KEY, pack INTEGER NOT NULL) WITHOUT ROWID;

@@ -8,7 +8,7 @@ from sqlite3 import Connection
 from tollhouse.proxy.core.shares.usage import Owner, Usage
 from tollhouse.proxy.fees.database import insert_rows
 
-EXPIRED_AT_ONCE = 2_000
+EXPIRED_AT_ONCE = 256  # each may change a page of an index
 
 
 @lru_cache(maxsize=4096)

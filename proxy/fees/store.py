@@ -24,6 +24,7 @@ from tollhouse.proxy.fees.feed import Page, read_page
 from tollhouse.proxy.fees.key_tables import KeyTables
 from tollhouse.proxy.fees.loans import Lender
 from tollhouse.proxy.fees.unsettled import Unsettled
+from tollhouse.proxy.fees.upgrade import move_some_fees
 
 _PATIENCE_SECONDS = 0.01  # busy workers hand in at the same moments, and can then share a sync
 _RETRY_SECONDS = 0.5
@@ -53,6 +54,11 @@ class FeeStore:
         self._upkeep: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
+        try:
+            await self._repeat(move_some_fees)
+        except StoreError:
+            await self._database.maintain(self._database.disk.spend_reserve)
+            await self._repeat(move_some_fees)
         self._stored = await self._database.read(ring.backlog)
         key_seconds = self._limits.stored_answer_seconds
         await self._database.read(partial(self.tables.clock.restore, key_seconds=key_seconds))
@@ -233,7 +239,11 @@ class FeeStore:
         await self._retry()
 
     async def _tidy(self) -> None:
-        while await self._database.write(self.tables.tidy_some):
+        # As of now, or under steady traffic it would never end.
+        await self._repeat(partial(self.tables.tidy_some, now=self.tables.clock.now()))
+
+    async def _repeat(self, step: Work[bool]) -> None:
+        while await self._database.write(step):
             pass
 
     async def read_together(self, work: Batched[Item, Result], item: Item) -> Result:

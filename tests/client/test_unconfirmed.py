@@ -212,6 +212,21 @@ def test_a_stream_that_the_app_broke_has_no_fee_and_says_why_it_has_no_receipt(m
                 _ = told.bundle
 
 
+async def test_a_call_that_is_cancelled_within_its_answer_is_asked_about(manager, settings):
+    """The app has broken off, but the caller gives up before it learns so."""
+    seen_head, budget = threading.Event(), Budget(5000)
+    manager.app.script = lambda seen: (seen.start_stream(), seen_head.wait(30), seen.close())
+    client = AsyncClient(manager.url, **settings(manager, consent=Consent(budget=budget)))
+    async with client, client.stream("POST", "/browse") as answer:
+        reading = asyncio.create_task(answer.read())
+        await asyncio.sleep(0)
+        seen_head.set()
+        manager.settle_down()  # which blocks the client's loop
+        reading.cancel()
+        await asyncio.wait([reading])
+    assert (manager.fees(), state(budget)) == ([], (0, 0))
+
+
 @pytest.mark.parametrize("seed", range(2))
 async def test_once_every_key_is_asked_about_the_budget_is_exact(manager, settings, seed):
     """Calls succeed, fail, break, are cancelled and are retried at random."""

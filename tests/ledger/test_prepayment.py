@@ -400,7 +400,8 @@ def test_an_upgraded_manager_keeps_its_fees_and_loses_its_old_blocks(settled):
     (manager.state_dir / "fees.db").rename(later := manager.folder / "later.db")
     with closing(sqlite3.connect(manager.state_dir / "fees.db", isolation_level=None)) as store:
         store.executescript(f"{MIGRATIONS[0]} PRAGMA user_version = 1; ATTACH '{later}' AS later")
-        store.execute("REPLACE INTO state SELECT * FROM later.state WHERE name != 'acknowledged'")
+        kept = ("epoch", "blocked_payers", "clock")
+        store.execute(f"REPLACE INTO state SELECT * FROM later.state WHERE name IN {kept}")
         store.execute("INSERT INTO backlog SELECT * FROM later.backlog")
         for fee in map(dict, fees["api_fees"]):
             row = fee.pop("seq"), fee["app"], json.dumps(fee)

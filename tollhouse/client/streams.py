@@ -67,9 +67,7 @@ class AsyncStream(Head):
         try:
             piece = await self._lease.read()
         except OSError as error:
-            # If the app broke off there is no fee; if the network did, there is.
-            if self._lease is not None:
-                self.outcome.broke = not self.replayed
+            self._note_break()
             self.close()
             reason = f"the answer broke off: {describe(error)}"
             raise OutcomeUnknown(reason, self._key) from error
@@ -93,9 +91,17 @@ class AsyncStream(Head):
                 if (size := size + len(piece)) > max_bytes:
                     reason = f"the answer is larger than {max_bytes} bytes; stream it instead"
                     raise OutcomeUnknown(reason, self._key)
+        except asyncio.CancelledError:  # the app may have broken off a moment before
+            self._note_break()
+            raise
         finally:
             self.close()
         return Response(self.outcome, b"".join(pieces))
+
+    def _note_break(self) -> None:
+        """If the app broke off there is no fee; if we or the network did, there is."""
+        if self._lease is not None:
+            self.outcome.broke = not self.replayed
 
     def close(self) -> None:
         """Hanging up on a paid answer does not cancel its fee. What is not known is asked for."""

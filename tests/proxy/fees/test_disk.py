@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import json
 import os
 import shutil
 import sqlite3
@@ -11,12 +12,14 @@ from pathlib import Path
 import pytest
 
 from tests.ledger.backlog import prefill
+from tests.proxy.fees.stores import in_format
 from tests.support.api_keys import tell
 from tests.support.manager import eventually
 from tests.support.platform import Platform
 from tests.support.shared import unavailable
 from tollhouse.ledger import Ledger
 from tollhouse.proxy.fees.disk import Disk
+from tollhouse.wire.sizes import MIB
 
 MOUNT = 'mount -t tmpfs -o size=8m none "$0" && echo && read _'
 
@@ -37,11 +40,11 @@ def on_small_disk(deploy, tmp_path):
             f"--target={keeper.pid}",
         ]
 
-        def start(**limits):
+        def start(reserved=True, **limits):
             manager = deploy(start=False, prefix=prefix, state_dir=str(tmp_path), limits=limits)
             manager.ca = disk / "ca.crt"
             manager.start()
-            eventually((disk / "fees.reserve").exists)
+            eventually(lambda: (disk / "fees.reserve").exists() == reserved)
             return manager
 
         yield start, disk
@@ -156,3 +159,21 @@ def test_the_manager_starts_on_a_full_one(on_small_disk):
     assert (len(manager.fees()), manager.pay("/free").status) == (1, 200)
     (disk / "filler").unlink()
     eventually(lambda: set(pay_many(manager, 50)) == {200})
+
+
+def test_an_earlier_releases_fees_are_moved_with_little_room_to_spare(on_small_disk, tmp_path):
+    start, disk = on_small_disk
+    event = {"function": "browse", "caller_sub": "payer", "credits": 1, "issuer": "issuer"}
+    event |= {"time": "2027-01-02T09:10:41.570881Z", "image_digest": "sha256:" + "ab" * 32}
+    fees = [event | {"app": "ab"[n // 3 % 2], "call_id": f"{n:032x}"} for n in range(24_000)]
+    with in_format(tmp_path / "old.db", 1) as old:
+        rows = [(fee["app"], json.dumps(fee)) for fee in fees]
+        old.executemany("INSERT INTO fees (app, event) VALUES (?, ?)", rows)
+    shutil.copy(tmp_path / "old.db", disk / "fees.db")
+    assert shutil.disk_usage(disk).free < 1.5 * MIB
+    manager = start(reserved=False)
+    assert manager.feed("limit=50000")["api_fees"] == [
+        fee | {"seq": seq} for seq, fee in enumerate(fees, 1)
+    ]
+    manager.acknowledge_all()
+    eventually(lambda: manager.pay().status == 200)

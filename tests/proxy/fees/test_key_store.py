@@ -6,6 +6,7 @@ import socket
 import sqlite3
 import time
 from collections import Counter
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -53,7 +54,7 @@ async def test_used_proofs_are_bounded_and_leave_room_for_keys(tmp_path):
         old.executemany("INSERT INTO used VALUES (?, ?)", [(b"live", later), (b"expired", 0)])
     for first_uses in (True, False):
         async with opened(tmp_path / "fees.db", stored_keys=4) as (store, keys):
-            await store.write(store.tables.tidy_some)
+            await store.write(partial(store.tables.tidy_some, now=store.tables.clock.now()))
             assert [await keys.first_use(bytes(n), later) for n in range(3)] == [first_uses] * 3
             with pytest.raises(Refusal, match="too_many_keys"):
                 await keys.first_use(b"one more", later)

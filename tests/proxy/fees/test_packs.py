@@ -1,6 +1,8 @@
 """Kept answers in packs, against a dictionary, through filing, eviction, failures and restarts."""
 
+import asyncio
 import contextlib
+import itertools
 import random
 import sqlite3
 from functools import partial
@@ -10,7 +12,7 @@ import pytest
 from tests.proxy.fees.stores import in_format, opened
 from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.messages import Records
-from tollhouse.proxy.fees.packs import Packer
+from tollhouse.proxy.fees.packs import Packer, names_in
 from tollhouse.wire.sizes import KIB, MIB
 
 LEFT = """SELECT (SELECT count(*) FROM kept), (SELECT count(*) FROM packs),
@@ -35,8 +37,7 @@ async def found(store, names):
 
 
 async def expire_all(store):
-    store.tables.clock.now = lambda: 1e12
-    while await store.write(store.tables.tidy_some):
+    while await store.write(partial(store.tables.tidy_some, now=1e12)):
         pass
 
 
@@ -93,5 +94,46 @@ def test_a_pack_is_a_small_part_of_the_store(stored_bytes, sizes, counts):
     packer = Packer(stored_bytes)
     for number, size in enumerate(sizes):
         packer.add("app", "payer", b"%d" % number, bytes(size))
-    assert [pack.count for pack in packer.take()] == counts
+    assert [len(names_in(pack.names)) for pack in packer.take()] == counts
     assert packer.take() == []
+
+
+async def test_no_step_of_filing_or_tidying_outgrows_the_reserve_of_a_full_disk(tmp_path):
+    """Even with names that are scattered over the whole index."""
+    chance, logged = random.Random(0), []
+
+    def note_log(connection):
+        logged.append((tmp_path / "fees.db-wal").stat().st_size)
+        connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def scattered(count):
+        return packed({chance.randbytes(45): ("payer", bytes(45)) for _ in range(count)})
+
+    async with opened(tmp_path / "fees.db") as (store, _):
+        database = store._database
+        store.submit(0, scattered(100_000))
+        await database.maintain(note_log)
+        for step in [partial(store.tables.end, records=scattered(250)) for _ in range(34)]:
+            await store.write(step)
+            await database.maintain(note_log)
+        assert await store.write(partial(store.tables.tidy_some, now=1e12))
+        await database.maintain(note_log)
+    assert MIB < max(logged[1:]) < 5 * MIB
+
+
+async def test_the_store_heals_though_more_expires_all_the_time(tmp_path):
+    async with opened(tmp_path / "fees.db") as (store, _):
+        seconds, tidy_some = itertools.count(10**10), store.tables.tidy_some
+        store.tables.clock.now = lambda: next(seconds)
+
+        def after_another_has_expired(connection, now):
+            connection.execute("INSERT INTO spent_ids VALUES (NULL, ?, '')", (next(seconds),))
+            return tidy_some(connection, now)
+
+        store.tables.tidy_some = after_another_has_expired
+        store.tables.can_free_room = lambda _: True
+        with pytest.raises(Refusal):
+            await store.write(partial(fail_after, store, Records()))
+        async with asyncio.timeout(30):
+            while not store.writable:
+                await asyncio.sleep(0.05)

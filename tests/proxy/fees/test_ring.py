@@ -111,3 +111,17 @@ async def test_a_batch_that_has_rotted_is_never_served(tmp_path):
             await pulled(store, 1)
         assert json.loads(await pulled(store, 1))["epoch"] != epoch
     assert list(tmp_path.glob("fees.db.damaged-*"))
+
+
+async def test_what_the_third_format_had_summed_counts_once(tmp_path):
+    fees = [fee(random.Random(number)) for number in range(1200)]
+    with in_format(tmp_path / "fees.db", 3) as old:
+        rows = [(msgspec.json.encode(each).decode(),) for each in fees]
+        old.executemany("INSERT INTO fees (app, event) VALUES ('app', ?)", rows)
+        old.execute("INSERT INTO state VALUES ('counted', 700)")
+        old.executemany(
+            "INSERT INTO queued VALUES (?, 'app', ?)", batch_of(fees[:700]).by_payer.items()
+        )
+    async with opened(tmp_path / "fees.db") as (store, _):
+        await tell(store, CREDIT, {CAP: CREDIT})
+        await assert_owed(store, fees)
