@@ -9,9 +9,9 @@ LINKS := build/links
 demo: $(READY)
 	$(BIN)/tollhouse demo $(ARGS)
 
-# Many tests wait, so it takes four processes to fill two cores. Each file keeps to one of them.
+# Many tests wait, so it takes five processes to fill two cores. Each file keeps to one of them.
 test: $(READY)
-	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest -n 5 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(READY) links
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import zlib
 
 import pytest
 from playwright.sync_api import expect
@@ -26,13 +27,24 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(50_000)
         gc.enable()
 
 
 def pytest_collection_modifyitems(items):
-    """Files with a test that asks for more time go first, so that none is left to run alone."""
+    """Files are mixed, so that some compute while others wait, and none is left to run alone.
+
+    Those with a test that asks for more time go first. The manager's wait most, and end early.
+    """
     slow = {item.path for item in items if item.get_closest_marker("timeout")}
-    items.sort(key=lambda item: item.path not in slow)
+
+    def place(item):
+        file = item.nodeid.partition("::")[0]
+        quick = file.startswith(("tests/attestation/", "tests/manifest/", "tests/wire/"))
+        span = 0.7 if file.startswith("tests/proxy/") else 1
+        return item.path not in slow, quick, span * zlib.crc32(file.encode())
+
+    items.sort(key=place)
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,8 @@ from tests.support.shared import unavailable
 
 # The first has no window to furnish, so it opens a page for a third of the work.
 PROGRAMS = "chromium-headless-shell", "chromium", "chromium-browser"
+# A page lives for a second, which repays neither a process for drawing nor optimised scripts.
+FRUGAL = "--disable-gpu", "--in-process-gpu", "--js-flags=--no-opt --no-maglev --no-sparkplug"
 
 
 @contextlib.contextmanager
@@ -17,4 +19,4 @@ def chromium():
     if not (program := next(filter(None, map(shutil.which, PROGRAMS)), None)):
         unavailable("chromium is not on PATH")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+        yield playwright.chromium.launch(executable_path=program, args=FRUGAL)

@@ -1,6 +1,7 @@
 """The process that forks.py asks. It imports its arguments, then takes orders on stdin."""
 
 import asyncio
+import atexit
 import gc
 import importlib
 import json
@@ -53,9 +54,23 @@ def obey(order, log):
 
 
 def run(module, arguments):
+    """Ends as Python does, but for freeing every object, which in a fork copies every page."""
     sys.argv[1:] = map(str, arguments)
-    runpy.run_module(module, run_name="__main__", alter_sys=True)
-    sys.exit()
+    status = None
+
+    @atexit.register  # first, and so it is run last
+    def leave():
+        if isinstance(status, int):
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(status)
+
+    try:
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
+        sys.exit()
+    except SystemExit as ending:
+        status = ending.code or 0
+        raise
 
 
 def fork_workers(count):

@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.forks import Fork
 from tests.support.issuer import RunningIssuer
+from tests.support.quick_tls import QuickTls
 from tests.support.scripted_app import ScriptedApp
 from tollhouse.manifest.label import LABEL, encode_label
 from tollhouse.manifest.oci import write_layout
@@ -218,15 +219,19 @@ class Manager:
             "X-Billing-Approved": f"{credits} credits",
         }
 
-    def connect(self, host="localhost", source="127.0.0.1"):
+    def _dial(self, source="127.0.0.1"):
         sock = socket.create_connection(("127.0.0.1", self.port), 60, (source, 0))
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return self.tls.wrap_socket(sock, server_hostname=host)
+        return sock
+
+    def connect(self, host="localhost", source="127.0.0.1"):
+        return self.tls.wrap_socket(self._dial(source), server_hostname=host)
 
     def request(self, method, target, headers=(), body=b"", host="localhost"):
-        with self.connect(host) as sock:
-            sock.sendall(encode_request(method, target, headers, body, host))
-            return read_response(sock, method)
+        with self._dial() as sock:
+            tls = QuickTls(sock, host, self.tls)
+            tls.sendall(encode_request(method, target, headers, body, host))
+            return read_response(tls, method)
 
     def pay(self, target="/browse", headers=None, body=b"{}", method="POST", credits=5000):
         return self.request(method, target, self.approval(credits) | (headers or {}), body)
