@@ -12,8 +12,9 @@ from tests.support.manager import Manager
 from tests.support.mcp import APPROVED, PATH, bearer, tool_call
 
 PLENTY = 10**14
+PAYERS = 1000
 PLAIN, KEYED = "Priced", "With our client's keys"
-_PAYERS = 1000
+MANY_PAYERS, API_KEYS = f"From {PAYERS:,} payers", f"With {PAYERS:,} API keys"
 _SESSIONS = 512
 # Should the requests run out, the rig fails on the refusals that follow.
 _REPLAY = """
@@ -42,11 +43,11 @@ def kinds(
 
     @cache
     def payers() -> str:
-        return warmed([manager.token(f"payer-{n}") for n in range(_PAYERS)])
+        return warmed([manager.token(f"payer-{n}") for n in range(PAYERS)])
 
     @cache
     def api_keys() -> str:
-        keys = [Key(PLENTY, f"payer-{n}") for n in range(_PAYERS)]
+        keys = [Key(PLENTY, f"payer-{n}") for n in range(PAYERS)]
         tell(manager, {key.id: key.figure[key.id] for key in keys}, default=PLENTY)
         return warmed([key.secret for key in keys])
 
@@ -68,8 +69,8 @@ def kinds(
     over_mcp = bearer(manager) | {"Content-Type": "application/json"}
     return {
         PLAIN: plain,
-        f"From {_PAYERS:,} payers": lambda: plain(lua=payers()),
-        f"With {_PAYERS:,} API keys": lambda: plain(lua=api_keys()),
+        MANY_PAYERS: lambda: plain(lua=payers()),
+        API_KEYS: lambda: plain(lua=api_keys()),
         KEYED: lambda: plain(lua=series_keys()),
         "With other idempotency keys": lambda: plain(lua=fresh_keys()),
         "With receipts": partial(wrk, "/browse", approved | {"X-Billing-Receipt": "request"}),

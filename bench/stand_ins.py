@@ -1,7 +1,7 @@
 """The hub's fee store, link and feed on one core, with stand-ins for 32 busy workers on the other.
 
 Two real workers cannot show where the hub saturates, since most of what they cost it is waking up
-and syncing, which more would share. A stand-in borrows as a worker does, and every 40 ms hands in
+and syncing, which more would share. A stand-in borrows and rests as a worker does, but hands in
 a batch that was packed beforehand. All the fees are pulled and acknowledged meanwhile.
 """
 
@@ -22,11 +22,13 @@ from aiohttp import web
 from bench.kinds import PLENTY
 from bench.rig import FRONT_CORE, LOAD_CORE, cpu_seconds
 from tollhouse.proxy.config.settings import Limits
+from tollhouse.proxy.core.holds import CAP_MARK
 from tollhouse.proxy.core.link import Link
 from tollhouse.proxy.core.messages import Fee, Loanable, Records, Terms
 from tollhouse.proxy.fees.batches import batch_of
 from tollhouse.proxy.fees.loans import Borrowed
 from tollhouse.proxy.fees.prepayment import Prepayment
+from tollhouse.proxy.fees.recorder import REST_SECONDS, end_of_rest
 from tollhouse.proxy.fees.ring import Ack
 from tollhouse.proxy.fees.store import FeeStore
 from tollhouse.proxy.run.memory import tune_memory
@@ -34,7 +36,7 @@ from tollhouse.proxy.run.remotes import RemoteBorrower, RemoteFeeRing
 from tollhouse.wire.balances import Update
 
 WORKERS = 32
-_REST_SECONDS, _SECONDS, _PAGE, _CAPACITY = 0.04, 4, 50_000, 1_000_000
+_SECONDS, _PAGE, _CAPACITY = 4, 50_000, 1_000_000
 _ISSUER, _DIGEST = "https://id.example", "sha256:" + secrets.token_hex(32)
 
 Payers = Sequence[tuple[str, str | None]]  # each with the id of its API key
@@ -60,7 +62,7 @@ class StandIn:
                 "app", batch.count
             ):
                 self._hub.submit(self._number, Records([batch], dict(batch.by_payer)))
-            await asyncio.sleep(_REST_SECONDS - time.monotonic() % _REST_SECONDS + 0.001)
+            await asyncio.sleep(end_of_rest(now := time.monotonic()) - now)
 
     def grant(self, what: Loanable, name: str, amount: int) -> None:
         self._borrowed[what].grant(name, amount)
@@ -83,7 +85,7 @@ async def _be_hub(folder: Path, sockets: list[socket.socket], payers: Payers) ->
     await store.open()
     prepayment = Prepayment(store, True, lambda: asyncio.sleep(0))
     copy = await prepayment.describe()
-    caps = {f"\n{key}": PLENTY for _, key in payers if key}
+    caps = {CAP_MARK + key: PLENTY for _, key in payers if key}
     await prepayment.update(Update(copy.version, "cursor", 0, True, True, PLENTY, {}, caps))
 
     async def pull(request: web.Request) -> web.Response:
@@ -137,7 +139,7 @@ async def _load(
     stand_ins = []
     for number, sock in enumerate(sockets):
         link = Link()
-        stand_ins.append(StandIn(number, link, [*map(fee, range(int(rate * _REST_SECONDS)))]))
+        stand_ins.append(StandIn(number, link, [*map(fee, range(int(rate * REST_SECONDS)))]))
         await asyncio.get_running_loop().create_unix_connection(lambda link=link: link, sock=sock)
     for each in stand_ins:
         await each.borrow_credit()

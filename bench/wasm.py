@@ -52,11 +52,14 @@ def bulk_row(
     manager: Manager, kind: str, function: str, value: str | bytes, calls: int
 ) -> list[str]:
     body = json.dumps({"text": "x" * len(value)}).encode()
-    before = cpu_seconds(manager.process.pid)
-    if not all(manager.pay(f"/rpc/shop/{function}", body=body).charged for _ in range(calls)):
-        raise SystemExit(f"a call to {function} failed")
-    used = (cpu_seconds(manager.process.pid) - before) / calls
-    return [kind, f"{bare_cpu_us(function, value) / 1e3:.1f}", f"{used * 1e3:.1f}"]
+
+    def cpu_ms(calls: int) -> str:
+        before = cpu_seconds(manager.process.pid)
+        if not all(manager.pay(f"/rpc/shop/{function}", body=body).charged for _ in range(calls)):
+            raise SystemExit(f"a call to {function} failed")
+        return f"{(cpu_seconds(manager.process.pid) - before) / calls * 1e3:.1f}"
+
+    return [kind, f"{bare_cpu_us(function, value) / 1e3:.1f}", cpu_ms(1), cpu_ms(calls)]
 
 
 @contextlib.contextmanager
@@ -114,10 +117,10 @@ def main() -> None:
         )
 
         print_table(
-            ["1 MiB in and out, as", "Bare call, CPU ms", "Priced call, CPU ms"],
+            ["1 MiB in and out, as", "Bare call, CPU ms", "A first priced call", "Later ones"],
             [
                 bulk_row(wasm, "string", "echo", "x" * MIB, calls=50),
-                bulk_row(wasm, "list<u8>", "bytes", b"x" * MIB, calls=3),
+                bulk_row(wasm, "list<u8>", "bytes", b"x" * MIB, calls=10),
             ],
         )
 

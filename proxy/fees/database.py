@@ -86,7 +86,7 @@ class Database:
     def write(self, work: Work[Result], patience: float = 0) -> asyncio.Future[Result]:
         """Runs `work` in a transaction, after all that was asked for before.
 
-        It waits up to `patience` seconds for other work to share that with.
+        It waits up to `patience` seconds for other work to share that with, unless some is queued.
         """
         return self._add(work, _WRITE, patience=patience)
 
@@ -111,7 +111,7 @@ class Database:
         self, work: Callable[..., Any], begin: str, item: object = None, patience: float = 0
     ) -> asyncio.Future[Any]:
         # The thread is woken once for a turn of the loop, and not for each job.
-        if not self._due and not patience:
+        if not self._due and not (patience and self._jobs.empty()):
             self._due = True
             self._loop.call_soon(self._hand_over)
         elif not self._gathered:

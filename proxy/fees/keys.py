@@ -75,7 +75,7 @@ def answer_of(ending: KeyEnding) -> tuple[bytes, bytes]:
 
 
 def _answer_name(key: KeyName, call_id: str) -> bytes:
-    """Those of a series follow one another, so that keeping many changes few pages of the index."""
+    """A series' names, like calls' ids, follow one another, and so share pages of the index."""
     if key.series:
         return b"s%b%b%b" % (key.series[:4], key.number.to_bytes(8), key.id)
     return b"answer " + call_id.encode()

@@ -21,14 +21,14 @@ from tollhouse.proxy.fees.keys import answer_of
 from tollhouse.proxy.fees.loans import Borrowed
 from tollhouse.proxy.fees.packs import Packer, near_its_call
 
-# A fee is handed in at once unless another just was. A sync for every call would cost more than
-# the call, and a crash may lose the last 100 ms.
-_REST_SECONDS = 0.04
+# A fee is handed in at once unless another just was, since a sync would cost more than its call.
+# This, a sync under way and the fee's own, of 40 ms each, are the 100 ms that a crash may lose.
+REST_SECONDS = 0.02
 
 
-def _end_of_rest(now: float) -> float:
+def end_of_rest(now: float) -> float:
     """The same moment in every worker. A timer may have fired a millisecond early."""
-    return ((now + 0.002) // _REST_SECONDS + 1) * _REST_SECONDS
+    return ((now + 0.002) // REST_SECONDS + 1) * REST_SECONDS
 
 
 class FeeRecorder:
@@ -106,7 +106,7 @@ class FeeRecorder:
             return
         self._scheduled.cancel()
         self._scheduled = None
-        self._rest_until = _end_of_rest(self._loop.time())
+        self._rest_until = end_of_rest(self._loop.time())
         records, self._records = self._records, Records()
         records.fees = [batch_of(fees) for fees in self._fees.values()]
         records.key_fees = [each for of_row in self._key_fees.values() for each in of_row]

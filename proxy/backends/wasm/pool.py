@@ -29,7 +29,7 @@ class Pool:
         self._loop = asyncio.get_running_loop()
         self._idle: list[Process] = []
         self._waiting = FairQueue[Call]("wasm_calls")
-        self._closed = self._due = False
+        self._closed = False
         self._trimmer = self._loop.call_later(SPARE_SECONDS, self._trim)
 
     async def call(self, function: int, body: bytes, owner: Owner = ("", "")) -> Outcome:
@@ -37,9 +37,7 @@ class Pool:
         call = Call(function, body, self._loop.create_future(), owner)
         if lost := self._waiting.add(owner, call, MAX_WAITING_CALLS):
             lost.settle(_BUSY)
-        if not self._due:  # once for a turn's calls, or each idle runner would be woken for one
-            self._due = True
-            self._loop.call_soon(self._dispatch)
+        self._dispatch()
         try:
             return await call.outcome
         finally:
@@ -73,7 +71,6 @@ class Pool:
             self._fail_waiting(why)
 
     def _dispatch(self) -> None:
-        self._due = False
         if self._closed:
             self._fail_waiting("the app was stopped")
         while self._waiting and self._idle:
