@@ -7,11 +7,12 @@ other way to read it, and a price or access rule that any of them reaches applie
 
 import re
 from collections.abc import Callable
+from typing import Final
 from urllib.parse import unquote
 
 Segments = tuple[str, ...]
 
-RESERVED = "/__privasys/"  # keys under it are the manager's, and reach no app
+RESERVED: Final = "/__privasys/"  # keys under it are the manager's, and reach no app
 
 # These bound the work that one odd path can cause. Plain paths have no such limits.
 MAX_READINGS = 32

@@ -26,7 +26,8 @@ _GROUPS: Final = b"*X25519MLKEM768/*X25519:P-256/P-384"
 # pyOpenSSL's `recv` and `send` cost more than the cryptography of a small call, so records go
 # through its binding, and only failures through its wrapper. Its version is pinned.
 _openssl, _ffi = Binding.lib, Binding.ffi
-_ssl_read, _ssl_write = _openssl.SSL_read, _openssl.SSL_write
+_ssl_read: Final[Callable[..., int]] = _openssl.SSL_read
+_ssl_write: Final[Callable[..., int]] = _openssl.SSL_write
 
 
 class _Scratch:
@@ -208,7 +209,7 @@ class TlsTransport:
         cork = _CORK if size > 2 * RECORD_BYTES else None  # or each record leaves by itself
         if cork:
             self._socket.setsockopt(socket.IPPROTO_TCP, cork, 1)
-        result: int = _ssl_write(self._ssl, data, size)
+        result = _ssl_write(self._ssl, data, size)
         if result <= 0 and (failure := self._failure(result)):
             self._finish(failure)
         elif cork:

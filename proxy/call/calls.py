@@ -132,10 +132,10 @@ class Calls:
         try:
             if not (due and due.free_for_wallet and await self._is_wallet(request)):
                 payer = gate.payer_of(app, listed, caller, self.blocked, self._top_up_url)
-                for hold in gate.holds_for(app, due, payer, caller.api_key, recorder.terms):
-                    if not recorder.credit.take(*hold):
-                        await self._borrow(*hold)
-                    context.holds += (hold,)
+                for name, most in gate.holds_for(app, due, payer, caller.api_key, recorder.terms):
+                    if not recorder.credit.take(name, most):
+                        await self._borrow(name, most)
+                    context.holds += ((name, most),)
                 approved = gate.consent(listed, due, request)
         finally:
             if approved is None:

@@ -103,14 +103,13 @@ class Seller:
             if metering:
                 outcome.reading, context.meter = metering, None  # which would be a cycle
             outcome.copied = keyed is not None and keyed.copied
-            charge = charge_for(price, outcome)
-            fee.credits = charge.credits
-            if keyed and charge.key is KeyFate.OWED:
+            fee.credits, fate = charge_for(price, outcome)
+            if keyed and fate is KeyFate.OWED:
                 await self._keep_in_turn(keyed, fee, manifest_hash, context)
             else:
                 self._record(fee, context)
                 if keyed:
-                    self._recorder.end_key(keyed.ending(charge.key, fee, manifest_hash))
+                    self._recorder.end_key(keyed.ending(fate, fee, manifest_hash))
                 if receipting:
                     receipting.keep_if_unsent(self._recorder)
             if metering and (metering.streamed or (keyed and fee.credits and not outcome.copied)):
@@ -148,8 +147,8 @@ class Seller:
 
     def _record(self, fee: Fee, context: Context) -> None:
         self._recorder.keyed_calls.discard(fee.call_id)
-        if fee.credits:
-            context.record.credits = fee.credits
+        if credits := fee.credits:
+            context.record.credits = credits
             self._recorder.record(fee, context.holds)
         else:
             self._recorder.release(fee.app, context.holds)
@@ -177,7 +176,7 @@ async def _dispatch(
         raise
     try:
         outcome.status = answer.status
-        paid = is_chargeable(answer.status)
+        paid = is_chargeable(outcome.status)
         headers = scrub_answer(answer.headers, paid)
         if paid:
             headers.append((b"X-Billing-Call-Id", call_id))

@@ -1,7 +1,7 @@
 """Who sent a request."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -12,10 +12,10 @@ KeyFault = Literal["key_unknown", "key_expired", "key_not_for_app"]
 class Claims:
     subject: str
     roles: frozenset[str]
-    containers: object = msgspec.UNSET
+    containers: Any = msgspec.UNSET
 
 
-class Caller(msgspec.Struct, gc=False):
+class Caller:
     """What has been verified about whoever sent a request."""
 
     platform: Claims | None = None  # of a platform token in Authorization, or an MCP endpoint's

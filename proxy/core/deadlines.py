@@ -1,9 +1,9 @@
 """One timer for all connections: arming and cancelling a timer for each call costs too much."""
 
 import asyncio
-from typing import Protocol
+from typing import Final, Protocol
 
-NEVER = float("inf")
+NEVER: Final = float("inf")
 
 
 class Watched(Protocol):

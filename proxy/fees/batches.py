@@ -24,8 +24,8 @@ def batch_of(fees: list[Fee]) -> FeeBatch:
         if fee.api_key:
             cap = CAP_MARK + fee.api_key
             by_payer[cap] = by_payer.get(cap, 0) + credits
-    lines = _ENCODER.encode_lines(fees).replace(b"%", b"%%").splitlines()
-    events = zlib.compress(b"\n".join([b'{"seq":%d,' + line[1:] for line in lines]), 1)
+    lines = b"\n" + _ENCODER.encode_lines(fees).replace(b"%", b"%%")
+    events = zlib.compress(lines.replace(b"\n{", b'\n{"seq":%d,')[1:-1], 1)
     return FeeBatch(fees[0].app, len(fees), total, events, by_payer)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable
 from functools import lru_cache, partial
+from typing import Final
 
 from tollhouse.manifest.mcp_paths import TOOLS_PATH
 from tollhouse.manifest.routes import RESERVED, BadPath, route_key
@@ -38,7 +39,7 @@ _EVIDENCE = {
 }
 
 
-_route_key = lru_cache(maxsize=256)(route_key)
+_route_key: Final = lru_cache(maxsize=256)(route_key)
 
 
 @lru_cache(maxsize=256)

@@ -6,6 +6,7 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import perf_counter
+from typing import Final
 
 from OpenSSL import SSL
 
@@ -33,7 +34,8 @@ _GATHERED_BYTES = 64 * KIB
 _GATHER_SECONDS = 0.05
 _IDLE_AFTER_SECONDS = 2  # a connection that is about to be used is not idle
 # Before a request has begun, and before one has reached the gate.
-_NEW, _UNCHECKED = object(), object()
+_NEW: Final = object()
+_UNCHECKED: Final = object()
 
 
 @dataclass(frozen=True, slots=True)

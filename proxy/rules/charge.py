@@ -7,8 +7,6 @@ for an answer that is kept for their retry. A metered price is for as much as wa
 
 from enum import Enum, auto
 
-from msgspec import Struct
-
 from tollhouse.manifest.metering.reading import Reading
 from tollhouse.manifest.price import Price
 
@@ -34,7 +32,7 @@ class KeyFate(Enum):
     OWED = auto()  # the answer is never evicted, and the fee is due only once it is stored
 
 
-class Outcome(Struct, gc=False):
+class Outcome:
     """What happened to an approved call."""
 
     stop: Stop = Stop.MANAGER
@@ -43,14 +41,9 @@ class Outcome(Struct, gc=False):
     answer_complete: bool = False  # whether the whole of the app's answer arrived
     head_sent: bool = False
     copied: bool = False  # whether a whole copy of the answer is at hand, for a repeat
-    upload_wait_seconds: float = 0  # spent on an upload that we still waited for at the break
-    unread_seconds: float = 0  # for which we had lately left the app unread, for a slow caller
+    upload_wait_seconds: float = 0.0  # spent on an upload that we still waited for at the break
+    unread_seconds: float = 0.0  # for which we had lately left the app unread, for a slow caller
     reading: Reading | None = None  # of what was passed on, if the price depends on the answer
-
-
-class Charge(Struct, frozen=True, gc=False):
-    credits: int
-    key: KeyFate
 
 
 def is_chargeable(status: int) -> bool:
@@ -64,17 +57,17 @@ def cost_of_answer(price: Price | None, status: int, reading: Reading | None = N
     return price.credits if reading is None else reading.fee()
 
 
-def charge_for(price: Price, outcome: Outcome) -> Charge:
+def charge_for(price: Price, outcome: Outcome) -> tuple[int, KeyFate]:
     credits = cost_of_answer(price, outcome.status, outcome.reading)
     if not credits:
         failed_for_certain = outcome.answer_complete or not outcome.reached
-        return Charge(0, KeyFate.FREED if failed_for_certain else KeyFate.HELD)
+        return 0, KeyFate.FREED if failed_for_certain else KeyFate.HELD
     finished = outcome.stop is Stop.NOBODY
     if outcome.head_sent and (finished or _is_callers_break(outcome)):
-        return Charge(credits, KeyFate.REPLAYS if outcome.copied else KeyFate.HELD)
+        return credits, KeyFate.REPLAYS if outcome.copied else KeyFate.HELD
     if finished and outcome.copied:
-        return Charge(credits, KeyFate.OWED)
-    return Charge(0, KeyFate.HELD)
+        return credits, KeyFate.OWED
+    return 0, KeyFate.HELD
 
 
 def _is_callers_break(outcome: Outcome) -> bool:

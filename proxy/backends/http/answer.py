@@ -123,7 +123,7 @@ class AnswerReader:
             raise _Unwanted
 
     def on_headers_complete(self) -> None:
-        status = self._parser.get_status_code()
+        status: int = self._parser.get_status_code()
         if not 100 <= status <= 599:
             raise _Unwanted
         self.headers, self._fields = self._fields, []

@@ -1,5 +1,7 @@
 """Tells an MCP client where to get a token: RFC 9728's metadata, and RFC 6750's challenge."""
 
+from typing import Final
+
 from tollhouse.manifest.mcp_paths import escaped_path
 from tollhouse.manifest.routes import route_key
 from tollhouse.proxy.auth.mcp_audiences import OWN_PATH_SCOPE
@@ -9,7 +11,7 @@ from tollhouse.proxy.core.errors import method_not_allowed
 from tollhouse.proxy.core.exchange import Reply, Request, send_json
 from tollhouse.wire.mcp import PATH
 
-METADATA_PATH = "/.well-known/oauth-protected-resource"  # the endpoint's own path follows it
+METADATA_PATH: Final = "/.well-known/oauth-protected-resource"  # the endpoint's own path follows it
 
 
 async def serve_metadata(app: App, auth: Auth, request: Request, reply: Reply) -> None:

@@ -7,6 +7,7 @@ trust. From then on every answer is sealed.
 import time
 from collections import OrderedDict
 from functools import partial
+from typing import Final
 
 from tollhouse.attestation.encoding import from_b64u
 from tollhouse.attestation.sealed.channel import (
@@ -38,9 +39,9 @@ from tollhouse.proxy.protocols.sealed.reply import SealedReply
 from tollhouse.proxy.protocols.sealed.table import unknown_session
 from tollhouse.tokens.identity import bearer
 
-_SEALED_TYPE = SINGLE_TYPE.encode()
+_SEALED_TYPE: Final = SINGLE_TYPE.encode()
 _SCHEME = SCHEME.lower().encode()
-_OWN_PATHS = (BOOTSTRAP_PATH, SESSION_KEY_PATH)
+_OWN_PATHS: Final = (BOOTSTRAP_PATH, SESSION_KEY_PATH)
 _MOST_CHANNELS = 10_000  # in one worker; the hub lends a forgotten session again
 
 

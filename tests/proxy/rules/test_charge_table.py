@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from tollhouse.manifest.price import Price
-from tollhouse.proxy.rules.charge import Charge, KeyFate, Outcome, Stop, charge_for, cost_of_answer
+from tollhouse.proxy.rules.charge import KeyFate, Outcome, Stop, charge_for, cost_of_answer
 
 NOBODY, CALLER, APP, MANAGER = Stop
 FREED, HELD, REPLAYS, OWED = KeyFate
@@ -37,21 +37,28 @@ TABLE = [
 # fmt: on
 
 
+def outcome_of(facts):
+    made = Outcome()
+    made.stop, made.reached, made.status, made.answer_complete, made.head_sent = facts[:5]
+    made.copied, made.upload_wait_seconds, made.unread_seconds = facts[5:]
+    return made
+
+
 @pytest.mark.parametrize("row", TABLE)
 def test_the_table(row):
-    assert charge_for(PRICE, Outcome(*row[:-2])) == Charge(*row[-2:])
+    assert charge_for(PRICE, outcome_of(row[:-2])) == row[-2:]
 
 
 def test_what_holds_for_every_outcome():
     either = (False, True)
     statuses = (0, 101, 200, 299, 300, 503)
     for facts in itertools.product(Stop, either, statuses, either, either, either, (0, 9), (0, 9)):
-        outcome = Outcome(*facts)
-        charge = charge_for(PRICE, outcome)
-        assert charge.credits in (0, cost_of_answer(PRICE, outcome.status))
-        if charge.credits:
+        outcome = outcome_of(facts)
+        credits, fate = charge_for(PRICE, outcome)
+        assert credits in (0, cost_of_answer(PRICE, outcome.status))
+        if credits:
             assert 200 <= outcome.status < 300 and outcome.stop is not MANAGER
-            assert outcome.head_sent or charge.key is OWED, "paid for, and never to be had"
-            assert charge.key is not FREED, "a repeat would be charged again"
-        if charge.key in (REPLAYS, OWED):
-            assert charge.credits and outcome.copied, "a repeat would get it for nothing"
+            assert outcome.head_sent or fate is OWED, "paid for, and never to be had"
+            assert fate is not FREED, "a repeat would be charged again"
+        if fate in (REPLAYS, OWED):
+            assert credits and outcome.copied, "a repeat would get it for nothing"

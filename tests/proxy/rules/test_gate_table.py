@@ -28,7 +28,15 @@ CLOSED = read_document({"tools": TOOLS, "x-privasys": {"undeclared": "deny"}})
 
 
 def signed_in(subject, *roles):
-    return Caller(Claims(subject, frozenset(roles)), subject)
+    caller = Caller()
+    caller.platform, caller.payer = Claims(subject, frozenset(roles)), subject
+    return caller
+
+
+def vouched_for(subject):
+    caller = Caller()
+    caller.asserted = subject
+    return caller
 
 
 CALLERS = {
@@ -38,7 +46,7 @@ CALLERS = {
     "owner": signed_in("owner"),
     "staff": signed_in("clerk", "staff"),
     "admin": signed_in("deputy", "platform:app:1d:admin"),
-    "session": Caller(asserted="someone"),
+    "session": vouched_for("someone"),
 }
 
 
