@@ -9,8 +9,9 @@ from msgspec import Struct
 
 from tollhouse.manifest.wit.types import Function
 
-# A call is (function number, the latest time to begin it, length), then its body.
-CALL = struct.Struct("<IdI")
+# A call is (function number, the latest time to begin it, whether it ends a batch, length), then
+# its body.
+CALL = struct.Struct("<Id?I")
 # An answer is (HTTP status, length), then the response's body.
 ANSWER = struct.Struct("<HI")
 NOT_BEGUN = 0  # in place of a status: the time to begin the call had passed

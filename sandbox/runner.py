@@ -7,6 +7,7 @@ large value holds no lock that the front door needs.
 
 import ctypes
 import hashlib
+import os
 import resource
 import signal
 import sys
@@ -37,6 +38,7 @@ HOST_BYTES = 512 * 1024 * 1024
 MAX_TABLE_ELEMENTS = 1_000_000
 MAX_OPEN_FILES = 64  # WASI lets a guest create sockets, though not bind or connect them
 
+_UNRUNG_BYTES = 3072  # a pipe holds a whole batch of these
 _WIDER = {"s8": "s32", "s16": "s32", "u8": "u32", "u16": "u32", "char": "string"}
 _SCALARS = ("bool", "s32", "u32", "s64", "u64", "f32", "f64", "string")
 _ARGUMENTS = msgspec.json.Decoder(dict[str, Any])
@@ -147,9 +149,16 @@ def _lower_limit(which: int, limit: int) -> None:
     resource.setrlimit(which, (limit, limit))
 
 
-def _send(status: int, body: bytes) -> None:
-    sys.stdout.buffer.write(ANSWER.pack(status, len(body)) + body)
-    sys.stdout.buffer.flush()
+def _send(status: int, body: bytes, ends_batch: bool = False) -> None:
+    """During a batch the worker reads only when rung, so it is rung before the pipe can fill."""
+    output = sys.stdout.buffer
+    output.write(ANSWER.pack(status, len(body)) + body[:_UNRUNG_BYTES])
+    output.flush()
+    rest = body[_UNRUNG_BYTES:]
+    if rest or ends_batch:
+        os.write(sys.stderr.fileno(), b"\a")
+        output.write(rest)
+        output.flush()
 
 
 def main() -> None:
@@ -166,15 +175,15 @@ def main() -> None:
     _lower_limit(resource.RLIMIT_NOFILE, MAX_OPEN_FILES)
     _send(200, b"")
     while head := source.read(CALL.size):
-        number, begin_by, length = CALL.unpack(head)
+        number, begin_by, ends_batch, length = CALL.unpack(head)
         body = source.read(length)
         if time.monotonic() > begin_by:
-            _send(NOT_BEGUN, b"")
+            _send(NOT_BEGUN, b"", ends_batch)
             continue
         signal.setitimer(signal.ITIMER_REAL, guest.seconds)
         answer = runner.answer(number, body)
         signal.setitimer(signal.ITIMER_REAL, 0)
-        _send(*answer)
+        _send(*answer, ends_batch)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """The worker's end of one runner process.
 
 Switching between processes for each call costs more than a small call does. So under a backlog a
-runner is sent several at once, and we collect its answers each millisecond instead of waking for
-each. Calls that find themselves behind a slow one are handed back to the pool, never begun.
+runner is sent several at once, and we collect its answers when it rings on stderr, instead of
+waking for each. Calls that are behind a slow one are handed back to the pool, never begun.
 """
 
 import asyncio
@@ -13,7 +13,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from subprocess import DEVNULL
 from typing import Any, Protocol
 
 import msgspec
@@ -32,11 +31,12 @@ from tollhouse.sandbox.messages import (
 
 Outcome = tuple[int, bytes]  # an HTTP status and body
 
-COLLECT_SECONDS = 0.001
+COLLECT_SECONDS = 0.005  # without a ring, so that a slow call holds up no earlier answer
 BATCH_SECONDS = 0.025  # after this, a runner begins no further call of its batch
 # A runner whose call takes this long yields the CPU from then on to other apps' runners too.
 GREEDY_SECONDS = 0.5
 GREEDY_NICENESS = 19
+_STDERR = 2
 
 
 @dataclass(eq=False, slots=True)
@@ -88,9 +88,8 @@ class Process(asyncio.SubprocessProtocol):
 
     async def _start(self) -> None:
         try:
-            # Its stderr could quote a caller's data, and so it goes to no log.
             await self._loop.subprocess_exec(
-                lambda: self, *child_command("runner"), stderr=DEVNULL, env=runner_environment()
+                lambda: self, *child_command("runner"), env=runner_environment()
             )
         except OSError as error:
             self._end(AppFault(f"cannot start a process: {error.strerror}", reached=False))
@@ -100,7 +99,8 @@ class Process(asyncio.SubprocessProtocol):
         begin_by = float("inf")  # the first always runs, however late the runner gets the CPU
         later = time.monotonic() + BATCH_SECONDS
         for call in calls:
-            parts += [CALL.pack(call.function, begin_by, len(call.body)), call.body]
+            ends_batch = call is calls[-1] and len(calls) > 1
+            parts += [CALL.pack(call.function, begin_by, ends_batch, len(call.body)), call.body]
             begin_by = later
         self._calls.extend(calls)
         self._write(b"".join(parts))
@@ -119,6 +119,10 @@ class Process(asyncio.SubprocessProtocol):
             self._write(msgspec.json.encode(self._owner.guest) + b"\n")
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
+        if fd == _STDERR:  # it could quote a caller's data, and so it goes to no log
+            if self._calls:
+                self._collect()
+            return
         received = self._received
         received += data
         not_begun = []
@@ -168,7 +172,7 @@ class Process(asyncio.SubprocessProtocol):
 
     def _look_once_more(self) -> None:
         """If the pipe is empty even now, past the batch's time, only one call can have begun."""
-        self._after(2 * COLLECT_SECONDS, self._give_up_waiting)
+        self._after(COLLECT_SECONDS, self._give_up_waiting)
 
     def _give_up_waiting(self) -> None:
         self._after(GREEDY_SECONDS, self._demote)

@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.components import ECHO, NOTHING, SPIN, component, from_text
 from tollhouse.proxy.backends.wasm import pool as pools
+from tollhouse.proxy.backends.wasm import process as processes
 from tollhouse.proxy.config.loads import Load, LoadError, Resources
 from tollhouse.proxy.config.settings import Limits
 from tollhouse.proxy.core.errors import AppFault
@@ -224,11 +225,21 @@ async def test_an_abandoned_answer_never_reaches_the_next_caller(start):
     assert await calls[2] == (200, "c")
 
 
-async def test_a_backlog_gives_each_caller_their_own_answer(start):
+@pytest.mark.parametrize("collect_seconds", [0, 3600], ids=["by the timer", "only when rung"])
+async def test_a_backlog_gives_each_caller_their_own_answer(start, monkeypatch, collect_seconds):
+    monkeypatch.setattr(processes, "COLLECT_SECONDS", collect_seconds)
     app = await start(GUEST, max_concurrency=2)
     texts = [str(number) * (50_000 if number % 50 == 7 else 1) for number in range(200)]
     answers = await asyncio.gather(*(app.call("echo", text=text) for text in texts))
     assert answers == [(200, text) for text in texts]
+
+
+async def test_long_answers_to_short_calls_never_wait_for_the_timer(start, monkeypatch):
+    monkeypatch.setattr(processes, "COLLECT_SECONDS", 3600)
+    app = await start(GUEST, max_concurrency=1)
+    sizes = [3000] * 40 + [4100] * 40 + [70_000, 1, 70_000, 70_000, 1] * 8
+    answers = await asyncio.gather(*(app.call("text", size=size) for size in sizes))
+    assert [len(text) for _, text in answers] == sizes
 
 
 async def test_calls_sent_along_with_a_stuck_one_are_served_by_another_runner(start):
