@@ -8,17 +8,20 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from bench.kinds import API_KEYS, MANY_PAYERS, PAYERS, PLAIN, kinds, prepaid
-from bench.rig import Rig, Run, cpu_seconds, median, print_table
-from bench.stand_ins import WORKERS, Payers, hub_microseconds
+from bench.kinds import API_KEYS, KEYED, MANY_PAYERS, PAYERS, PLAIN, kinds, prepaid
+from bench.rig import Rig, Run, cpu_seconds, print_table
+from bench.stand_ins import Crowd, Keyed, Unkeyed, hub_under
 from tests.support.manager import Manager
 
 CONNECTIONS = 256  # as four workers would have, each with the front door's 64
-_STOOD_IN_FOR: dict[str, Payers] = {
-    PLAIN: [("payer", None)],
-    MANY_PAYERS: [(f"payer-{n}", None) for n in range(PAYERS)],
-    API_KEYS: [(f"payer-{n}", secrets.token_hex(8)) for n in range(PAYERS)],
-}
+_ONE = [("payer", None)]
+_CROWDS = [
+    (PLAIN, Crowd(Unkeyed, 32, _ONE)),
+    (MANY_PAYERS, Crowd(Unkeyed, 32, [(f"payer-{n}", None) for n in range(PAYERS)])),
+    (API_KEYS, Crowd(Unkeyed, 32, [(f"payer-{n}", secrets.token_hex(8)) for n in range(PAYERS)])),
+    (KEYED, Crowd(Keyed, 4, _ONE)),
+    (KEYED, Crowd(Keyed, 16, _ONE)),
+]
 
 
 def by_thread(pid: int) -> Counter[str]:
@@ -42,15 +45,25 @@ def costs(manager: Manager, load: Callable[[], Run], rounds: int) -> list[str]:
     return [*(f"{us:.1f}" for us in (worker, hub, busiest)), f"{worker / hub:.1f}"]
 
 
-def costs_when_busy(load: Callable[[], Run], payers: Payers, rounds: int) -> list[str]:
-    """Each stand-in goes at the rate of a real manager on one core, measured just before."""
-    workers, hubs = [], []
+def costs_when_busy(
+    manager: Manager, load: Callable[[], Run], crowd: Crowd, rounds: int
+) -> list[str]:
+    """A worker's cost is that of the event loop of a manager on one core, measured just before."""
+    pid, measured = manager.process.pid, []
     for _ in range(rounds):
-        workers.append(load())
+        before, run = by_thread(pid), load()
+        threads = by_thread(pid) - before
+        worker = run.cpu_us * threads[str(pid)] / threads.total()
         with tempfile.TemporaryDirectory() as folder:
-            hubs.append(hub_microseconds(Path(folder), payers, workers[-1].rate))
-    worker, hub = median(workers).cpu_us, statistics.median(hubs)
-    return [f"{worker:.1f}", f"{hub:.2f}", f"{worker / hub:.1f}"]
+            measured.append((worker, *hub_under(crowd, 1e6 / worker, Path(folder))))
+    worker, hub, rate = map(statistics.median, zip(*measured, strict=True))
+    return [
+        str(crowd.workers),
+        f"{rate:,.0f}",
+        f"{worker:.1f}",
+        f"{hub:.2f}",
+        f"{worker / hub:.1f}",
+    ]
 
 
 def main() -> None:
@@ -59,8 +72,8 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", default=[""], help="kinds with this in their name")
     arguments = parser.parse_args()
 
-    def chosen(loads: dict[str, Callable[[], Run]]) -> list[tuple[str, Callable[[], Run]]]:
-        return [each for each in loads.items() if any(text in each[0] for text in arguments.only)]
+    def is_chosen(name: str) -> bool:
+        return any(text in name for text in arguments.only)
 
     with Rig() as rig:
         manager = prepaid(rig.manager(workers=2))
@@ -68,16 +81,18 @@ def main() -> None:
             ["Two workers", "Worker, CPU µs", "Hub", "Its busiest thread", "Workers to a hub core"],
             [
                 [name, *costs(manager, load, arguments.rounds)]
-                for name, load in chosen(kinds(rig, manager, 2, CONNECTIONS))
+                for name, load in kinds(rig, manager, 2, CONNECTIONS).items()
+                if is_chosen(name)
             ],
         )
     with Rig() as rig:
+        loads = kinds(rig, manager := prepaid(rig.manager()), 2)
         print_table(
-            [f"{WORKERS} stand-ins", "Worker, CPU µs", "Hub", "Workers to a hub core"],
+            ["Call", "Stand-ins", "Calls/s", "Worker, CPU µs", "Hub", "Workers to a hub core"],
             [
-                [name, *costs_when_busy(load, _STOOD_IN_FOR[name], arguments.rounds)]
-                for name, load in chosen(kinds(rig, prepaid(rig.manager()), 2))
-                if name in _STOOD_IN_FOR
+                [name, *costs_when_busy(manager, loads[name], crowd, arguments.rounds)]
+                for name, crowd in _CROWDS
+                if is_chosen(name)
             ],
         )
 

@@ -1,17 +1,18 @@
-"""The hub's fee store, link and feed on one core, with stand-ins for 32 busy workers on the other.
+"""The hub's fee store, link and feed on one core, with stand-ins for busy workers on the other.
 
 Two real workers cannot show where the hub saturates, since most of what they cost it is waking up
-and syncing, which more would share. A stand-in borrows and rests as a worker does, but hands in
-a batch that was packed beforehand. All the fees are pulled and acknowledged meanwhile.
+and syncing, which more would share. All the fees are pulled and acknowledged meanwhile.
 """
 
 import asyncio
+import itertools
 import multiprocessing
 import os
 import secrets
 import socket
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -22,28 +23,72 @@ from aiohttp import web
 from bench.kinds import PLENTY
 from bench.rig import FRONT_CORE, LOAD_CORE, cpu_seconds
 from tollhouse.proxy.config.settings import Limits
+from tollhouse.proxy.core.call_ids import call_ids
 from tollhouse.proxy.core.holds import CAP_MARK
 from tollhouse.proxy.core.link import Link
-from tollhouse.proxy.core.messages import Fee, Loanable, Records, Terms
+from tollhouse.proxy.core.messages import Claim, Fee, KeyEnding, KeyName, Loanable, Records, Terms
+from tollhouse.proxy.core.randomness import random_pieces
+from tollhouse.proxy.core.together import Together
 from tollhouse.proxy.fees.batches import batch_of
+from tollhouse.proxy.fees.key_store import StoredKeys
 from tollhouse.proxy.fees.loans import Borrowed
 from tollhouse.proxy.fees.prepayment import Prepayment
-from tollhouse.proxy.fees.recorder import REST_SECONDS, end_of_rest
+from tollhouse.proxy.fees.recorder import REST_SECONDS, FeeRecorder, end_of_rest
 from tollhouse.proxy.fees.ring import Ack
 from tollhouse.proxy.fees.store import FeeStore
 from tollhouse.proxy.run.memory import tune_memory
-from tollhouse.proxy.run.remotes import RemoteBorrower, RemoteFeeRing
+from tollhouse.proxy.run.remotes import RemoteBorrower, RemoteFeeRing, RemoteKeyStore
 from tollhouse.wire.balances import Update
 
-WORKERS = 32
 _SECONDS, _PAGE, _CAPACITY = 4, 50_000, 1_000_000
 _ISSUER, _DIGEST = "https://id.example", "sha256:" + secrets.token_hex(32)
+_SERIES = 64  # for each worker, as it has connections
+_ANSWER = secrets.token_bytes(1400)  # 1 KiB, with its head and its fee, encrypted
 
 Payers = Sequence[tuple[str, str | None]]  # each with the id of its API key
 
 
-class StandIn:
-    def __init__(self, number: int, link: Link, fees: list[Fee]) -> None:
+def _fee(call_id: str, payer: str, key: str | None) -> Fee:
+    return Fee(
+        "app", "browse", call_id, payer, 5000, datetime.now(UTC), _DIGEST, _ISSUER, None, key
+    )
+
+
+class Keyed:
+    """Has a worker's own recorder, and claims each series' next key as soon as it has the last."""
+
+    def __init__(self, number: int, link: Link, payers: Payers, rate: float) -> None:
+        self._recorder = FeeRecorder(number, RemoteFeeRing(link), Limits())
+        self._new_keys = Together(RemoteKeyStore(link).claim_new_keys)
+        self._ids, self._payer = call_ids(number), payers[0][0]
+        link.serve(RemoteBorrower, self._recorder)
+
+    async def borrow_credit(self) -> None:
+        """One piece lasts for the whole run."""
+        await self._recorder.credit.borrow_and_take(self._payer, 1)
+
+    async def run(self) -> None:
+        await asyncio.gather(*(self._call_in_series() for _ in range(_SERIES)))
+
+    async def _call_in_series(self) -> None:
+        recorder, payer, series = self._recorder, self._payer, secrets.token_bytes(32)
+        for number, key_id in enumerate(random_pieces(32)):
+            await recorder.reserve("app")
+            key = KeyName(key_id, series, number)
+            claim = Claim(key, next(self._ids), key_id[:16], "app", payer)
+            if not await self._new_keys.ask(claim):
+                raise SystemExit("a stand-in was refused a key")
+            recorder.took_key(key)
+            recorder.record(_fee(claim.call_id, payer, None), ((payer, 5000),))
+            recorder.end_key(KeyEnding(claim, answer=_ANSWER, credits=5000))
+
+
+class Unkeyed:
+    """Borrows and rests as a worker does, but hands in a batch that was packed beforehand."""
+
+    def __init__(self, number: int, link: Link, payers: Payers, rate: float) -> None:
+        paying = itertools.islice(itertools.cycle(payers), int(rate * REST_SECONDS))
+        fees = [_fee(secrets.token_hex(16), *each) for each in paying]
         self._number, self._hub, self._batch = number, RemoteFeeRing(link), batch_of(fees)
         self._borrowed = {what: Borrowed(what, number, self._hub, 10_000) for what in Loanable}
         link.serve(RemoteBorrower, self)
@@ -80,6 +125,13 @@ class StandIn:
     is_running = None
 
 
+@dataclass(frozen=True)
+class Crowd:
+    kind: type[Keyed | Unkeyed]
+    workers: int
+    payers: Payers
+
+
 async def _be_hub(folder: Path, sockets: list[socket.socket], payers: Payers) -> None:
     store = FeeStore(folder / "fees.db", _CAPACITY, Limits(), _ISSUER)
     await store.open()
@@ -99,6 +151,7 @@ async def _be_hub(folder: Path, sockets: list[socket.socket], payers: Payers) ->
     for number, sock in enumerate(sockets):
         _, link = await asyncio.get_running_loop().create_unix_connection(Link, sock=sock)
         link.serve(RemoteFeeRing, store)
+        link.serve(RemoteKeyStore, StoredKeys(store))
         store.join(number, RemoteBorrower(link))
     await asyncio.Event().wait()
 
@@ -127,19 +180,14 @@ async def _pull_for(feed: aiohttp.ClientSession, query: dict[str, str], seconds:
 
 
 async def _load(
-    folder: Path, sockets: list[socket.socket], payers: Payers, rate: float, hub: int
-) -> float:
-    def fee(number: int) -> Fee:
-        payer, key = payers[number % len(payers)]
-        call_id, now = secrets.token_hex(16), datetime.now(UTC)
-        return Fee("app", "browse", call_id, payer, 5000, now, _DIGEST, _ISSUER, None, key)
-
+    folder: Path, sockets: list[socket.socket], crowd: Crowd, rate: float, hub: int
+) -> tuple[float, float]:
     while not (folder / "feed").exists():
         await asyncio.sleep(0.05)
     stand_ins = []
     for number, sock in enumerate(sockets):
         link = Link()
-        stand_ins.append(StandIn(number, link, [*map(fee, range(int(rate * REST_SECONDS)))]))
+        stand_ins.append(crowd.kind(number, link, crowd.payers, rate))
         await asyncio.get_running_loop().create_unix_connection(lambda link=link: link, sock=sock)
     for each in stand_ins:
         await each.borrow_credit()
@@ -147,25 +195,25 @@ async def _load(
     connector, query = aiohttp.UnixConnector(str(folder / "feed")), {"ack": "0"}
     async with aiohttp.ClientSession(connector=connector, read_bufsize=2**20) as feed:
         await _pull_for(feed, query, 1)
-        before = cpu_seconds(hub)
+        before, began = cpu_seconds(hub), time.monotonic()
         pulled = await _pull_for(feed, query, _SECONDS)
-        used = cpu_seconds(hub) - before
+        used, seconds = cpu_seconds(hub) - before, time.monotonic() - began
     if any(each.done() for each in running):
         await asyncio.gather(*running)
-    return used / pulled * 1e6
+    return used / pulled * 1e6, pulled / seconds
 
 
-def hub_microseconds(folder: Path, payers: Payers, rate: float) -> float:
-    """For each call, when each worker serves `rate` of them a second."""
-    ours, theirs = zip(*(socket.socketpair() for _ in range(WORKERS)), strict=True)
+def hub_under(crowd: Crowd, rate: float, folder: Path) -> tuple[float, float]:
+    """Its CPU µs for each call, and calls a second. An unkeyed worker offers `rate` of them."""
+    ours, theirs = zip(*(socket.socketpair() for _ in range(crowd.workers)), strict=True)
     hub = multiprocessing.get_context("spawn").Process(
-        target=_hub_process, args=(folder, [*theirs], payers)
+        target=_hub_process, args=(folder, [*theirs], crowd.payers)
     )
     hub.start()
     cores = os.sched_getaffinity(0)
     try:
         os.sched_setaffinity(0, [LOAD_CORE])
-        return uvloop.run(_load(folder, [*ours], payers, rate, hub.pid))
+        return uvloop.run(_load(folder, [*ours], crowd, rate, hub.pid))
     finally:
         os.sched_setaffinity(0, cores)
         hub.terminate()

@@ -208,6 +208,8 @@ def _connect(path: Path) -> sqlite3.Connection:
         connection.execute(f"PRAGMA page_size = {PAGE_BYTES}")
         connection.execute("PRAGMA journal_mode = WAL")
         connection.execute("PRAGMA synchronous = FULL")
+        # Or a large statement's journal would copy pages to a file outside the state directory.
+        connection.execute("PRAGMA temp_store = MEMORY")
         found = connection.execute("PRAGMA user_version").fetchone()[0]
         if due := "".join(MIGRATIONS[found:]):  # all or none, so the earlier release can go on
             connection.executescript(

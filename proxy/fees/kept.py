@@ -23,7 +23,8 @@ _TIDIED_AT_ONCE = 48 * KIB  # which hold about as many names as `EXPIRED_AT_ONCE
 # Names that begin alike share a page of the index. The pages must fit the reserve of a full disk.
 _MOST_UNFILED, _MOST_BEGINNINGS, _BEGINNING = 8192, 300, 8
 _SHARE = "stored_bytes"
-_UNFILED = "SELECT value, packs.id FROM packs, json_each(names) WHERE packs.id > ? ORDER BY 2"
+# In the order of the index, so that each page is visited once.
+_UNFILED = "SELECT value, packs.id FROM packs, json_each(names) WHERE packs.id > ? ORDER BY 1, 2"
 
 
 class KeptTable:
