@@ -3,11 +3,13 @@
 A row of `kept` is a pack, under its number. (Earlier formats left single contents there, under
 their names.) `packs` lists the names in each, and `kept_names` finds the pack for a name. That
 index would have a page rewritten for nearly every answer, so the names after the state's `filed`
-wait in memory, and enter it many at once.
+wait in memory. When there are many, they enter it in its own order, some with each new pack.
 """
 
 from collections.abc import Sequence
 from sqlite3 import Connection
+
+import msgspec
 
 from tollhouse.proxy.core.messages import Pack
 from tollhouse.proxy.core.shares.alerts import note_full
@@ -20,11 +22,12 @@ from tollhouse.wire.sizes import KIB
 _ROW_BYTES = 100  # what a row and its indexes take beside the contents and their names
 _EVICTED_AT_ONCE = 64
 _TIDIED_AT_ONCE = 48 * KIB  # which hold about as many names as `EXPIRED_AT_ONCE`, or one pack
-# Names that begin alike share a page of the index. The pages must fit the reserve of a full disk.
-_MOST_UNFILED, _MOST_BEGINNINGS, _BEGINNING = 8192, 300, 8
+_MOST_UNFILED = 16_384
+_BEGINNING = 8  # names that begin alike share a page of the index
 _SHARE = "stored_bytes"
-# In the order of the index, so that each page is visited once.
-_UNFILED = "SELECT value, packs.id FROM packs, json_each(names) WHERE packs.id > ? ORDER BY 1, 2"
+_UNFILED = "SELECT value, packs.id FROM packs, json_each(names) WHERE packs.id > ? ORDER BY 2"
+_FILE = """REPLACE INTO kept_names SELECT key, value FROM json_each(?)
+    WHERE EXISTS (SELECT 1 FROM packs WHERE packs.id = value)"""
 
 
 class KeptTable:
@@ -36,16 +39,15 @@ class KeptTable:
         self._unwritten: list[tuple[int, bool, float, int, bytes, str, int]] = []
         self._unlisted: list[tuple[int, str]] = []
         self._unfiled: dict[str, int] = {}
-        self._beginnings: set[str] = set()
-        self._last_pack = 0
+        self._filing: list[str] = []  # from last to first, those left of the packs up to:
+        self._filing_up_to = self._last_pack = 0
 
     def load(self, connection: Connection) -> None:
         self.shares.load(connection)
         filed = read_state(connection, "filed")
         self._unfiled = dict(connection.execute(_UNFILED, (filed,)))
-        self._beginnings = {name[:_BEGINNING] for name in self._unfiled}
         self._last_pack = max(self._unfiled.values(), default=filed)
-        self._unwritten, self._unlisted = [], []
+        self._unwritten, self._unlisted, self._filing = [], [], []
 
     def fetch(self, connection: Connection, name: bytes) -> bytes | None:
         listed = as_listed(name)
@@ -62,7 +64,7 @@ class KeptTable:
         self, connection: Connection, packs: Sequence[Pack], owed: bool, expires: float
     ) -> bool:
         """Keeps as many as there is room for, and says whether it kept any."""
-        kept = False
+        kept = 0
         for pack in packs:
             owner = owner_of(pack.app, pack.payer)
             size = len(pack.contents) + 2 * len(pack.names) + _ROW_BYTES
@@ -72,30 +74,34 @@ class KeptTable:
                 self._unlisted.append((number, pack.names))
                 for name in names_in(pack.names):
                     self._unfiled[name] = number
-                    self._beginnings.add(name[:_BEGINNING])
-                kept = True
+                    kept += 1
             else:
                 note_full(_SHARE, "refused")
         self._write(connection)
-        many = len(self._unfiled) >= _MOST_UNFILED or len(self._beginnings) >= _MOST_BEGINNINGS
-        if kept and many:
-            self._file(connection)
+        if kept and (self._filing or len(self._unfiled) >= _MOST_UNFILED):
+            # Enough to keep up, and no more: the pages must fit the reserve of a full disk.
+            self._file_some(connection, 2 * kept)
         self.shares.save(connection)
-        return kept
+        return kept > 0
 
     def _write(self, connection: Connection) -> None:
         insert_rows(connection, "INSERT INTO kept", self._unwritten)
         insert_rows(connection, "INSERT INTO packs", self._unlisted)
         self._unwritten, self._unlisted = [], []
 
-    def _file(self, connection: Connection) -> None:
+    def _file_some(self, connection: Connection, beginnings: int) -> None:
+        if not self._filing:
+            self._filing, self._filing_up_to = sorted(self._unfiled, reverse=True), self._last_pack
+        filing, some = self._filing, {}
+        for _ in range(beginnings):
+            beginning = filing[-1][:_BEGINNING] if filing else ""
+            while filing and filing[-1].startswith(beginning):
+                name = filing.pop()
+                some[name] = self._unfiled.pop(name)
         # A name is there already if its key has run anew while its last answer had yet to expire.
-        connection.execute(
-            f"REPLACE INTO kept_names {_UNFILED}", (read_state(connection, "filed"),)
-        )
-        write_state(connection, "filed", self._last_pack)
-        self._unfiled.clear()
-        self._beginnings.clear()
+        connection.execute(_FILE, (msgspec.json.encode(some).decode(),))
+        if not filing:
+            write_state(connection, "filed", self._filing_up_to)
 
     def _make_room(self, connection: Connection, owner: Owner, size: int) -> bool:
         usage = self.shares.usage

@@ -12,6 +12,7 @@ import pytest
 from tests.proxy.fees.stores import in_format, opened
 from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.messages import Records
+from tollhouse.proxy.fees import kept
 from tollhouse.proxy.fees.packs import Packer, names_in
 from tollhouse.wire.sizes import KIB, MIB
 
@@ -42,12 +43,17 @@ async def expire_all(store):
 
 
 @pytest.mark.parametrize("seed", range(3))
-async def test_a_name_gives_the_latest_content_that_was_stored_under_it(tmp_path, seed):
-    chance, model, names = random.Random(seed), {}, [b"name %d" % n for n in range(30_000)]
-    for _ in range(3):
+async def test_a_name_gives_the_latest_content_that_was_stored_under_it(
+    tmp_path, monkeypatch, seed
+):
+    """Small packs take a round of filing only part of the way, so a restart can fall inside one."""
+    monkeypatch.setattr(kept, "_MOST_UNFILED", 500)
+    chance, model = random.Random(seed), {}
+    names = [b"%06d name %d" % (chance.randrange(600), n) for n in range(2000)]
+    for _ in range(6):
         async with opened(tmp_path / "fees.db") as (store, _):
-            for _ in range(6):
-                some = chance.sample(names, chance.choice((1, 300, 5000)))
+            for _ in range(12):
+                some = chance.sample(names, chance.choice((1, 30, 60, 400)))
                 contents = {name: (chance.choice("ab"), chance.randbytes(9)) for name in some}
                 if chance.random() < 0.25:
                     with pytest.raises(Refusal):
@@ -58,6 +64,7 @@ async def test_a_name_gives_the_latest_content_that_was_stored_under_it(tmp_path
                 asked = [*some[:50], *chance.sample(names, 100)]
                 assert await found(store, asked) == [model.get(name) for name in asked]
     async with opened(tmp_path / "fees.db") as (store, _):
+        assert await found(store, names) == [model.get(name) for name in names]
         assert all(await store.read(lambda connection: connection.execute(LEFT).fetchone()))
         await expire_all(store)
         assert await store.read(lambda connection: connection.execute(LEFT).fetchone()) == (0,) * 4
@@ -98,6 +105,18 @@ def test_a_pack_is_a_small_part_of_the_store(stored_bytes, sizes, counts):
     assert packer.take() == []
 
 
+async def test_names_wait_in_memory_only_up_to_a_bound_however_they_are_scattered(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(kept, "_MOST_UNFILED", 500)
+    chance, query = random.Random(0), "SELECT count(*) FROM kept_names"
+    async with opened(tmp_path / "fees.db") as (store, _):
+        for step in range(1, 100):
+            store.submit(0, packed({chance.randbytes(45): ("payer", b"x") for _ in range(50)}))
+            [filed] = await store.read(lambda connection: connection.execute(query).fetchone())
+            assert 50 * step - filed <= 550
+
+
 async def test_no_step_of_filing_or_tidying_outgrows_the_reserve_of_a_full_disk(tmp_path):
     """Even with names that are scattered over the whole index."""
     chance, logged = random.Random(0), []
@@ -113,7 +132,7 @@ async def test_no_step_of_filing_or_tidying_outgrows_the_reserve_of_a_full_disk(
         database = store._database
         store.submit(0, scattered(100_000))
         await database.maintain(note_log)
-        for step in [partial(store.tables.end, records=scattered(250)) for _ in range(34)]:
+        for step in [partial(store.tables.end, records=scattered(250)) for _ in range(100)]:
             await store.write(step)
             await database.maintain(note_log)
         assert await store.write(partial(store.tables.tidy_some, now=1e12))
