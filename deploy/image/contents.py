@@ -20,7 +20,7 @@ _PUBLIC = "whoever has the image can read it"
 _PUBLIC_APP_KEYS = frozenset(
     "name image port hostname internal app_id owners config_api health_check command volumes "
     "resources egress sealed_billing layout upstream wasm max_fuel max_seconds "
-    "max_concurrency".split()
+    "max_concurrency init".split()
 )
 
 _SUBNET_RULES = """*raw

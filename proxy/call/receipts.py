@@ -114,7 +114,7 @@ class Receipting(ReplyFilter):
 
 
 async def kept_for(store: KeyStore, kind: str, caller: Caller, call_id: str) -> bytes | None:
-    if caller.payer is None:
+    if caller.payer is None or " " in call_id:  # which could pass for the start of a subject
         return None
     kept = await store.fetch_kept(_name(kind, caller.payer, call_id), call_id)
     paid_by, _, content = (kept or b"").rpartition(b"\n")

@@ -72,7 +72,7 @@ class Disk:
 
     @contextlib.contextmanager
     def growing(self, connection: sqlite3.Connection) -> Iterator[None]:
-        """For acknowledging. Packed fees can leave less room than their payers' sums then take."""
+        """For acknowledging or repacking fees, which can take more room than it leaves."""
         connection.execute(f"PRAGMA max_page_count = {_NO_LIMIT}")
         try:
             yield

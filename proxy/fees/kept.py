@@ -2,8 +2,8 @@
 
 A row of `kept` is a pack, under its number. (Earlier formats left single contents there, under
 their names.) `packs` lists the names in each, and `kept_names` finds the pack for a name. That
-index would have a page rewritten for nearly every answer, so the names after the state's `filed`
-wait in memory. When there are many, they enter it in its own order, some with each new pack.
+index would have a page rewritten for nearly every answer, so names wait in memory. When there are
+many, they enter it in its own order, some with each new pack. All up to the state's `filed` have.
 """
 
 from collections.abc import Sequence
@@ -23,9 +23,10 @@ _ROW_BYTES = 100  # what a row and its indexes take beside the contents and thei
 _EVICTED_AT_ONCE = 64
 _TIDIED_AT_ONCE = 48 * KIB  # which hold about as many names as `EXPIRED_AT_ONCE`, or one pack
 _MOST_UNFILED = 16_384
-_BEGINNING = 8  # names that begin alike share a page of the index
 _SHARE = "stored_bytes"
-_UNFILED = "SELECT value, packs.id FROM packs, json_each(names) WHERE packs.id > ? ORDER BY 2"
+_UNFILED = """SELECT value, packs.id FROM packs, json_each(names) WHERE packs.id > ?
+    AND NOT EXISTS (SELECT 1 FROM kept_names WHERE name = value AND pack >= packs.id) ORDER BY 2"""
+_LAST_PACK = "SELECT coalesce(max(id), 0) FROM packs"
 _FILE = """REPLACE INTO kept_names SELECT key, value FROM json_each(?)
     WHERE EXISTS (SELECT 1 FROM packs WHERE packs.id = value)"""
 
@@ -46,7 +47,7 @@ class KeptTable:
         self.shares.load(connection)
         filed = read_state(connection, "filed")
         self._unfiled = dict(connection.execute(_UNFILED, (filed,)))
-        self._last_pack = max(self._unfiled.values(), default=filed)
+        self._last_pack = max(filed, connection.execute(_LAST_PACK).fetchone()[0])
         self._unwritten, self._unlisted, self._filing = [], [], []
 
     def fetch(self, connection: Connection, name: bytes) -> bytes | None:
@@ -89,18 +90,14 @@ class KeptTable:
         insert_rows(connection, "INSERT INTO packs", self._unlisted)
         self._unwritten, self._unlisted = [], []
 
-    def _file_some(self, connection: Connection, beginnings: int) -> None:
+    def _file_some(self, connection: Connection, count: int) -> None:
         if not self._filing:
             self._filing, self._filing_up_to = sorted(self._unfiled, reverse=True), self._last_pack
-        filing, some = self._filing, {}
-        for _ in range(beginnings):
-            beginning = filing[-1][:_BEGINNING] if filing else ""
-            while filing and filing[-1].startswith(beginning):
-                name = filing.pop()
-                some[name] = self._unfiled.pop(name)
+        names = [self._filing.pop() for _ in range(min(count, len(self._filing)))]
+        some = {name: self._unfiled.pop(name) for name in names}
         # A name is there already if its key has run anew while its last answer had yet to expire.
         connection.execute(_FILE, (msgspec.json.encode(some).decode(),))
-        if not filing:
+        if not self._filing:
             write_state(connection, "filed", self._filing_up_to)
 
     def _make_room(self, connection: Connection, owner: Owner, size: int) -> bool:

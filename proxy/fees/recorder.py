@@ -22,7 +22,8 @@ from tollhouse.proxy.fees.loans import Borrowed
 from tollhouse.proxy.fees.packs import Packer, near_its_call
 
 # A fee is handed in at once unless another just was, since a sync would cost more than its call.
-# This, a sync under way and the fee's own, of 40 ms each, are the 100 ms that a crash may lose.
+# This and five syncs are the 100 ms that a crash may lose: an earlier commit's, a checkpoint's
+# three, and the fee's own.
 REST_SECONDS = 0.02
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import time
 import zlib
 from collections import Counter
@@ -28,6 +29,7 @@ from tollhouse.proxy.fees.upgrade import move_some_fees
 
 _PATIENCE_SECONDS = 0.01  # busy workers hand in at the same moments, and can then share a sync
 _RETRY_SECONDS = 0.5
+_STEPS_BEFORE_A_RETRY = 32
 _TIDY_EVERY_SECONDS = 30
 
 
@@ -55,16 +57,24 @@ class FeeStore:
 
     async def open(self) -> None:
         try:
-            await self._repeat(move_some_fees)
+            await self._move_earlier_fees()
         except StoreError:
             await self._database.maintain(self._database.disk.spend_reserve)
-            await self._repeat(move_some_fees)
+            await self._move_earlier_fees()
         self._stored = await self._database.read(ring.backlog)
         key_seconds = self._limits.stored_answer_seconds
         await self._database.read(partial(self.tables.clock.restore, key_seconds=key_seconds))
         await self._database.read(self.spent_ids.restore)
         await self._database.read(self.tables.identify)
         self._upkeep = asyncio.create_task(self._keep_up())
+
+    async def _move_earlier_fees(self) -> None:
+        def move_some(connection: Connection) -> bool:
+            with self._database.disk.growing(connection):
+                return move_some_fees(connection)
+
+        while await self._database.write(move_some):
+            pass
 
     async def close(self) -> int:
         """Returns how many fees could not be stored."""
@@ -222,6 +232,7 @@ class FeeStore:
             self._store_ids()
             with contextlib.suppress(StoreError):
                 if not self.writable:
+                    next_tidying = 0
                     await self._heal()
                 elif loop.time() >= next_tidying:
                     wait = min(_TIDY_EVERY_SECONDS, self._limits.stored_answer_seconds)
@@ -235,16 +246,17 @@ class FeeStore:
         if await self._database.read(self.tables.can_free_room):
             with contextlib.suppress(StoreError):
                 await self._database.maintain(self._database.disk.spend_reserve)
-                await self._tidy()
+                await self._tidy(_STEPS_BEFORE_A_RETRY)
         await self._retry()
 
-    async def _tidy(self) -> None:
+    async def _tidy(self, despite_failure: int = 0) -> None:
+        """While fees cannot be stored it takes only that many steps, so that they are retried."""
         # As of now, or under steady traffic it would never end.
-        await self._repeat(partial(self.tables.tidy_some, now=self.tables.clock.now()))
-
-    async def _repeat(self, step: Work[bool]) -> None:
-        while await self._database.write(step):
-            pass
+        step = partial(self.tables.tidy_some, now=self.tables.clock.now())
+        for taken in itertools.count():
+            may_go_on = self.writable or taken < despite_failure
+            if not (may_go_on and await self._database.write(step)):
+                return
 
     async def read_together(self, work: Batched[Item, Result], item: Item) -> Result:
         return await self._or_refuse(self._database.read_together(work, item))

@@ -56,8 +56,8 @@ class Unsettled:
         if not self._refresh(connection):
             connection.execute("DELETE FROM queued")
             connection.execute(
-                """INSERT INTO queued SELECT key, app, CAST(total(value) AS INTEGER)
-                   FROM batches, json_each(by_payer) GROUP BY 1, 2"""
+                f"""INSERT INTO queued SELECT key, app, value FROM batches, json_each(by_payer)
+                    WHERE true ON CONFLICT (payer, app) {_ADDING}"""
             )
             self._counting = True
             self._replace_recent(connection, ring.last_seq(connection), {})

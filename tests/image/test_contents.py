@@ -35,6 +35,11 @@ def as_the_guest_reads(made, folder):
     return read_config(folder / "guest.toml")
 
 
+def test_an_app_may_do_without_an_init(tmp_path):
+    made = contents(tmp_path, f"{AUTH}{APP}init = false")
+    assert as_the_guest_reads(made, tmp_path).apps[0].init is False
+
+
 def test_the_least_config_gets_what_a_vm_needs(tmp_path):
     made = contents(tmp_path, AUTH)
     config = as_the_guest_reads(made, tmp_path)

@@ -100,11 +100,19 @@ class Ledger:
             return transfer.bill(account, credits)
 
     def reverse(
-        self, transaction: int, *, key: str | None = None, note: str | None = None
+        self,
+        transaction: int,
+        *,
+        expected: tuple[str, int] | None = None,
+        key: str | None = None,
+        note: str | None = None,
     ) -> Transfer:
-        """Corrects a mistaken top-up or bill with a new transaction."""
+        """Corrects a mistaken top-up or bill with a new transaction.
+
+        `expected` is its account and credits. A restored ledger gives out its numbers again.
+        """
         with self._transfer(key, note) as transfer:
-            return transfer.reverse(transaction)
+            return transfer.reverse(transaction, expected)
 
     def invoice(
         self, account: str, credits: int, *, key: str | None = None, note: str | None = None

@@ -80,9 +80,11 @@ class Transfers:
         totals.save(self._session)
         return self._post(Kind.REFUND, payer, fee.credits, call_id=call)
 
-    def reverse(self, transaction: int) -> Transfer:
+    def reverse(self, transaction: int, expected: tuple[str, int] | None) -> Transfer:
         mistake = self._find(transaction, (Kind.TOPUP, Kind.BILL), "top-up or bill")
         account, credits = self._books.account(mistake.account_id), mistake.credits
+        if expected not in (None, (account.name, credits)):
+            raise NotFound(f"transaction {transaction} is of another account or amount")
         if earlier := self._earlier(Kind.REVERSAL, account, credits, closes=transaction):
             return earlier
         if mistake.kind == Kind.TOPUP:

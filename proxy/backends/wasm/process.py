@@ -172,7 +172,8 @@ class Process(asyncio.SubprocessProtocol):
 
     def _look_once_more(self) -> None:
         """If the pipe is empty even now, past the batch's time, only one call can have begun."""
-        self._after(COLLECT_SECONDS, self._give_up_waiting)
+        # uvloop queues what it has read, behind timers that are due. So the last step queues too.
+        self._after(COLLECT_SECONDS, lambda: self._after(0, self._give_up_waiting))
 
     def _give_up_waiting(self) -> None:
         self._after(GREEDY_SECONDS, self._demote)

@@ -110,16 +110,20 @@ def test_a_webhook_that_is_sent_many_times_pays_once(served):
     assert refusal(served.bill("/v1/topups", account="ada", credits=1)) == (400, "bad_request")
     assert served.ledger.balances().accounts == {"ada": 700, "owner": 0}
 
+    # After a restore, a number that the shop has noted may be another payment's.
+    noted = {"transaction": first["transaction"], "account": "ada", "credits": 700}
+    for other in ({"account": "owner"}, {"credits": 701}, {"transaction": 10**30}):
+        assert refusal(served.bill("/v1/reversals", **noted | other)) == (404, "not_found")
+
     [call] = served.charge("ada", 200)
     for path, body, balance in (
         ("/v1/refunds", {"call_id": call}, 700),
-        ("/v1/reversals", {"transaction": first["transaction"]}, 0),
+        ("/v1/reversals", noted, 0),
     ):
         done = [served.bill(path, key, **body).json() for key in (path, path, "other", None)]
         assert [each["repeated"] for each in done] == [False, True, True, True]
         assert served.get("ada")["balance"] == balance
     assert refusal(served.bill("/v1/refunds", call_id="0" * 32)) == (404, "not_found")
-    assert refusal(served.bill("/v1/reversals", transaction=10**30)) == (404, "not_found")
 
 
 def test_bad_input_is_refused_with_its_cause_and_moves_nothing(served):

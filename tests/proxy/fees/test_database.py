@@ -31,7 +31,7 @@ async def test_a_patient_write_goes_with_the_next_work(database):
 
 
 async def test_a_patient_write_does_not_wait_to_be_the_third_in_line(database):
-    """A fee that waited for two syncs before its own could be older than 100 ms in a crash."""
+    """Or a fee would wait for one more sync than the bound on a crash's loss allows for."""
     begun, released = threading.Event(), threading.Event()
     first = database.write(lambda connection: (begun.set(), released.wait()))
     await asyncio.to_thread(begun.wait)

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import json
 import os
+import random
 import shutil
 import sqlite3
 import subprocess
@@ -177,3 +178,22 @@ def test_an_earlier_releases_fees_are_moved_with_little_room_to_spare(on_small_d
     ]
     manager.acknowledge_all()
     eventually(lambda: manager.pay().status == 200)
+
+
+def test_even_if_they_take_more_room_than_before(on_small_disk, tmp_path):
+    """Where apps take turns, each fee is a batch, and a long subject is in it twice."""
+    start, disk = on_small_disk
+    chance = random.Random(0)
+    event = {"function": "f", "credits": 1, "issuer": "i", "image_digest": "d"}
+    event |= {"time": "2027-01-02T09:10:41.570881Z"}
+    with in_format(tmp_path / "old.db", 1) as old:
+        for number in range(600):
+            own = {"app": "ab"[number % 2], "call_id": f"{number:032x}"}
+            fee = event | own | {"caller_sub": chance.randbytes(100).hex()}
+            old.execute("INSERT INTO fees VALUES (NULL, ?, ?)", (fee["app"], json.dumps(fee)))
+    start().stop()
+    for made in disk.glob("fees.db*"):
+        made.unlink()
+    shutil.copy(tmp_path / "old.db", disk / "fees.db")
+    fill(disk)
+    assert len(start(reserved=False).feed("limit=1000")["api_fees"]) == 600

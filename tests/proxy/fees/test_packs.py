@@ -105,13 +105,13 @@ def test_a_pack_is_a_small_part_of_the_store(stored_bytes, sizes, counts):
     assert packer.take() == []
 
 
-async def test_names_wait_in_memory_only_up_to_a_bound_however_they_are_scattered(
+async def test_names_wait_in_memory_only_up_to_a_bound_despite_scatter_and_restarts(
     tmp_path, monkeypatch
 ):
     monkeypatch.setattr(kept, "_MOST_UNFILED", 500)
     chance, query = random.Random(0), "SELECT count(*) FROM kept_names"
-    async with opened(tmp_path / "fees.db") as (store, _):
-        for step in range(1, 100):
+    for step in range(1, 40):
+        async with opened(tmp_path / "fees.db") as (store, _):
             store.submit(0, packed({chance.randbytes(45): ("payer", b"x") for _ in range(50)}))
             [filed] = await store.read(lambda connection: connection.execute(query).fetchone())
             assert 50 * step - filed <= 550
@@ -156,3 +156,16 @@ async def test_the_store_heals_though_more_expires_all_the_time(tmp_path):
         async with asyncio.timeout(30):
             while not store.writable:
                 await asyncio.sleep(0.05)
+
+
+async def test_fees_are_retried_long_before_all_is_tidied(tmp_path):
+    async with opened(tmp_path / "fees.db") as (store, _):
+        steps = itertools.count()
+        store.tables.tidy_some = lambda _, now: store.writable is False and next(steps) < 5000
+        store.tables.can_free_room = lambda _: True
+        with pytest.raises(Refusal):
+            await store.write(partial(fail_after, store, Records()))
+        async with asyncio.timeout(30):
+            while not store.writable:
+                await asyncio.sleep(0.05)
+        assert 0 < next(steps) < 100

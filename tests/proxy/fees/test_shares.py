@@ -53,6 +53,16 @@ def test_an_owners_abandoned_answers_evict_nobody_elses(deploy):
         manager.restart()
 
 
+def test_no_call_id_names_a_receipt_of_someone_whose_subject_ends_like_the_askers(manager):
+    manager.app.script = lambda seen: seen.answer(body=bytes(300_000))
+    owner = manager.approval(subject="alice bob")
+    paid = manager.request("POST", "/browse", owner | {"X-Billing-Receipt": "request"})
+    receipt = f"/__privasys/receipts/{paid.headers['X-Billing-Call-Id']}"
+    assert manager.request("GET", receipt, owner).status == 200
+    asked = manager.request("GET", f"{receipt}%20alice", manager.approval(subject="bob"))
+    assert asked.status == 404
+
+
 def test_large_abandoned_answers_are_charged_only_if_they_can_be_collected(deploy):
     manager = deploy(limits={"buffered_bytes": 3_000_000})
     go_on = slow_when_asked(manager, size=900_000)

@@ -64,7 +64,7 @@ def worker_pids(manager):
 
 @pytest.fixture
 def state_in_memory():
-    """The bound is promised on a disk that syncs within 40 ms, which a shared one may not."""
+    """The bound is promised on a disk that syncs within 15 ms, which a shared one may not."""
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         yield folder
 

@@ -28,7 +28,7 @@ class Refund(Noted):
     call_id: str
 
 
-class Reversal(Noted):
+class Reversal(TopUp):
     transaction: int
 
 
@@ -65,9 +65,11 @@ def refund(call: Call[Refund]) -> Transfer:
     "/v1/reversals",
     Access.BILLING,
     needs_key=False,
-    refusals=_REUSED | {404: "No top-up or bill has this number."},
+    refusals=_REUSED | {404: "No top-up or bill has this number, account and amount."},
 )
 def reverse(call: Call[Reversal]) -> Transfer:
     """Takes a top-up back, as after a chargeback, or cancels a bill."""
     given, key = call.given, call.idempotency_key
-    return _logged(call, call.ledger.reverse(given.transaction, key=key, note=given.note))
+    expected = given.account, given.credits
+    done = call.ledger.reverse(given.transaction, expected=expected, key=key, note=given.note)
+    return _logged(call, done)

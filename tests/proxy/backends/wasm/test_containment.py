@@ -1,12 +1,16 @@
 """Guests that misbehave, in real runner processes."""
 
 import asyncio
+import contextlib
 import json
 import os
 import signal
+import socket
+import time
 from pathlib import Path
 
 import pytest
+import uvloop
 
 from tests.support.components import ECHO, NOTHING, SPIN, component, from_text
 from tollhouse.proxy.backends.wasm import pool as pools
@@ -126,6 +130,12 @@ class App:
 
 @pytest.fixture
 async def start(tmp_path):
+    async with starting(tmp_path) as start:
+        yield start
+
+
+@contextlib.asynccontextmanager
+async def starting(tmp_path):
     runtime, apps = WasmRuntime(tmp_path), []
 
     async def start(content, **limits):
@@ -251,6 +261,37 @@ async def test_calls_sent_along_with_a_stuck_one_are_served_by_another_runner(st
     await until(lambda: 19 in (os.getpriority(os.PRIO_PROCESS, pid) for pid in app.processes()))
     assert not stuck.done()
     stuck.cancel()
+
+
+def test_a_worker_that_is_late_to_its_answers_runs_no_call_twice(tmp_path, monkeypatch):
+    heard, receive = bytearray(), processes.Process.pipe_data_received
+
+    def overhear(process, descriptor, data):
+        heard.extend(data if descriptor == 1 else b"")
+        receive(process, descriptor, data)
+
+    def stall_twice(woken):
+        woken.recv(1)
+        time.sleep(processes.BATCH_SECONDS)
+        asyncio.get_running_loop().call_soon(time.sleep, 1.5 * processes.COLLECT_SECONDS)
+
+    async def call_behind_a_slow_one(waking, woken):
+        loop = asyncio.get_running_loop()
+        loop.add_reader(woken, stall_twice, woken)
+        async with starting(tmp_path) as start:
+            app = await start(SLEEPER, max_concurrency=1)
+            for _ in range(10):
+                calls = [loop.create_task(app.call("sleep", ns=n)) for n in (1, 15_000_000, 1, 1)]
+                await calls[0]
+                loop.call_later(0.009, waking.send, b"x")
+                await asyncio.gather(*calls)
+        loop.remove_reader(woken)
+
+    monkeypatch.setattr(processes.Process, "pipe_data_received", overhear)
+    waking, woken = socket.socketpair()
+    with waking, woken:
+        uvloop.run(call_behind_a_slow_one(waking, woken))
+    assert heard.count(b'"status":"ok"') == 40
 
 
 async def test_a_deadline_fails_only_the_call_that_passed_it(start):
