@@ -8,7 +8,17 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from bench.kinds import API_KEYS, KEYED, MANY_PAYERS, PAYERS, PLAIN, kinds, prepaid
+from bench.kinds import (
+    API_KEYS,
+    KEYED,
+    MANY_PAYERS,
+    OVER_MCP,
+    PAYERS,
+    PLAIN,
+    RECEIPTS,
+    kinds,
+    prepaid,
+)
 from bench.rig import Rig, Run, cpu_seconds, print_table
 from bench.stand_ins import Crowd, Keyed, Unkeyed, hub_under
 from tests.support.manager import Manager
@@ -16,7 +26,8 @@ from tests.support.manager import Manager
 CONNECTIONS = 256  # as four workers would have, each with the front door's 64
 _ONE = [("payer", None)]
 _CROWDS = [
-    (PLAIN, Crowd(Unkeyed, 32, _ONE)),
+    # A whole answer carries its own receipt, so these three hand in nothing but fees.
+    *((name, Crowd(Unkeyed, 32, _ONE)) for name in (PLAIN, RECEIPTS, OVER_MCP)),
     (MANY_PAYERS, Crowd(Unkeyed, 32, [(f"payer-{n}", None) for n in range(PAYERS)])),
     (API_KEYS, Crowd(Unkeyed, 32, [(f"payer-{n}", secrets.token_hex(8)) for n in range(PAYERS)])),
     (KEYED, Crowd(Keyed, 4, _ONE)),

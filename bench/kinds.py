@@ -14,6 +14,7 @@ from tests.support.mcp import APPROVED, PATH, bearer, tool_call
 PLENTY = 10**14
 PAYERS = 1000
 PLAIN, KEYED = "Priced", "With our client's keys"
+RECEIPTS, OVER_MCP = "With receipts", "Over MCP"
 MANY_PAYERS, API_KEYS = f"From {PAYERS:,} payers", f"With {PAYERS:,} API keys"
 _SESSIONS = 512
 # Should the requests run out, the rig fails on the refusals that follow.
@@ -73,8 +74,8 @@ def kinds(
         API_KEYS: lambda: plain(lua=api_keys()),
         KEYED: lambda: plain(lua=series_keys()),
         "With other idempotency keys": lambda: plain(lua=fresh_keys()),
-        "With receipts": partial(wrk, "/browse", approved | {"X-Billing-Receipt": "request"}),
-        "Over MCP": partial(wrk, PATH, over_mcp, body=message),
+        RECEIPTS: partial(wrk, "/browse", approved | {"X-Billing-Receipt": "request"}),
+        OVER_MCP: partial(wrk, PATH, over_mcp, body=message),
         "Sealed": partial(sealed, False),
         "Sealed, with other idempotency keys": partial(sealed, True),
     }
