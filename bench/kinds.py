@@ -16,6 +16,7 @@ PAYERS = 1000
 PLAIN, KEYED = "Priced", "With our client's keys"
 RECEIPTS, OVER_MCP = "With receipts", "Over MCP"
 MANY_PAYERS, API_KEYS = f"From {PAYERS:,} payers", f"With {PAYERS:,} API keys"
+MANY_KEYED = f"With those keys, from {PAYERS:,} payers"
 _SESSIONS = 512
 # Should the requests run out, the rig fails on the refusals that follow.
 _REPLAY = """
@@ -37,17 +38,17 @@ def kinds(
     wrk = partial(rig.wrk, Door.of(manager), seconds=seconds, connections=connections, paid=True)
     plain = partial(wrk, "/browse", approved)
 
-    def warmed(bearers: list[str]) -> str:
-        script = taking_turns(bearers)
-        plain(lua=script, seconds=1)  # each is first verified, and credit borrowed for it
-        return script
+    def warmed(bearers: list[str]) -> list[str]:
+        # Each is first verified, and credit borrowed for it.
+        plain(lua=taking_turns(bearers), seconds=1)
+        return bearers
 
     @cache
-    def payers() -> str:
+    def payers() -> list[str]:
         return warmed([manager.token(f"payer-{n}") for n in range(PAYERS)])
 
     @cache
-    def api_keys() -> str:
+    def api_keys() -> list[str]:
         keys = [Key(PLENTY, f"payer-{n}") for n in range(PAYERS)]
         tell(manager, {key.id: key.figure[key.id] for key in keys}, default=PLENTY)
         return warmed([key.secret for key in keys])
@@ -70,9 +71,10 @@ def kinds(
     over_mcp = bearer(manager) | {"Content-Type": "application/json"}
     return {
         PLAIN: plain,
-        MANY_PAYERS: lambda: plain(lua=payers()),
-        API_KEYS: lambda: plain(lua=api_keys()),
-        KEYED: lambda: plain(lua=series_keys()),
+        MANY_PAYERS: lambda: plain(lua=taking_turns(payers())),
+        API_KEYS: lambda: plain(lua=taking_turns(api_keys())),
+        KEYED: lambda: plain(lua=series_keys([approved["Authorization"].removeprefix("Bearer ")])),
+        MANY_KEYED: lambda: plain(lua=series_keys(payers())),
         "With other idempotency keys": lambda: plain(lua=fresh_keys()),
         RECEIPTS: partial(wrk, "/browse", approved | {"X-Billing-Receipt": "request"}),
         OVER_MCP: partial(wrk, PATH, over_mcp, body=message),

@@ -286,17 +286,22 @@ def fresh_keys() -> str:
     return varying("Idempotency-Key", f'"{secrets.token_hex(12)}" .. n')
 
 
-def series_keys() -> str:
-    """As our client takes and gives back its series. The app says which one an answer ends."""
+def series_keys(bearers: Sequence[str]) -> str:
+    """As each of these clients takes and gives back its series. The app says which one has ended."""
     series, last = secrets.token_hex(14), secrets.token_hex(16)
-    return rf"""local idle, numbers = {{}}, {{}}
-        local function next_key()
-          local s = table.remove(idle) or #numbers + 1
-          numbers[s] = (numbers[s] or -1) + 1
-          return string.format("th1_{series}%04x_%d_{last}\r\nSeries: %d", s, numbers[s], s)
+    clients = ", ".join(f'{{token = "Bearer {each}"}}' for each in bearers)
+    return rf"""local clients, idle_of, numbers = {{{clients}}}, {{}}, {{}}
+        local function token_and_key(n)
+          local client = clients[n % #clients + 1]
+          local s = table.remove(client) or #numbers + 1
+          numbers[s], idle_of[s] = (numbers[s] or -1) + 1, client
+          return string.format("%s\r\nIdempotency-Key: th1_{series}%04x_%d_{last}\r\nSeries: %d",
+            client.token, s, numbers[s], s)
         end
-        response = function(status, headers) idle[#idle + 1] = tonumber(headers["Series"]) end
-        {varying("Idempotency-Key", "next_key()")}"""
+        response = function(status, headers)
+          local s = tonumber(headers["Series"]); table.insert(idle_of[s], s)
+        end
+        {varying("Authorization", "token_and_key(n)")}"""
 
 
 def pull_all(manager: Manager, limit: int = 50_000) -> Iterator[dict[str, Any]]:
