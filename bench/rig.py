@@ -287,7 +287,7 @@ def fresh_keys() -> str:
 
 
 def series_keys(bearers: Sequence[str]) -> str:
-    """As each of these clients takes and gives back its series. The app says which one has ended."""
+    """As each of these clients takes and gives back its series. The app says which has ended."""
     series, last = secrets.token_hex(14), secrets.token_hex(16)
     clients = ", ".join(f'{{token = "Bearer {each}"}}' for each in bearers)
     return rf"""local clients, idle_of, numbers = {{{clients}}}, {{}}, {{}}

@@ -17,6 +17,7 @@ from tollhouse.proxy.core.shares.usage import Owner
 from tollhouse.proxy.fees.database import insert_rows, read_state, write_state
 from tollhouse.proxy.fees.packs import as_listed, content_of, names_in
 from tollhouse.proxy.fees.shares import EXPIRED_AT_ONCE, StoredShares, owner_of
+from tollhouse.proxy.fees.staging import Expiring, Staging
 from tollhouse.wire.sizes import KIB
 
 _ROW_BYTES = 100  # what a row and its indexes take beside the contents and their names
@@ -29,6 +30,18 @@ _UNFILED = """SELECT value, packs.id FROM packs, json_each(names) WHERE packs.id
 _LAST_PACK = "SELECT coalesce(max(id), 0) FROM packs"
 _FILE = """REPLACE INTO kept_names SELECT key, value FROM json_each(?)
     WHERE EXISTS (SELECT 1 FROM packs WHERE packs.id = value)"""
+# Each selects as many rows as it takes to reach the size that is its last parameter.
+_EXPIRED = f"""SELECT id FROM (SELECT id, sum(size) OVER (ORDER BY id) - size AS before FROM (
+        SELECT rowid AS id, size FROM kept WHERE owed IN (0, 1) AND expires < ?
+        LIMIT {EXPIRED_AT_ONCE})
+    ) WHERE before < ?"""
+# One payer's rows are on a page each, so this reads no more of them than it selects.
+_OLDEST = f"""WITH oldest(id, total) AS (
+        VALUES (0, 0) UNION ALL SELECT kept.rowid, total + size FROM oldest, kept
+        WHERE kept.rowid = (SELECT min(rowid) FROM kept
+            WHERE app = ? AND payer = ? AND owed = 0 AND rowid > oldest.id)
+        AND total < ? LIMIT 1 + {_EVICTED_AT_ONCE}
+    ) SELECT id FROM oldest WHERE id"""
 
 
 class KeptTable:
@@ -37,6 +50,7 @@ class KeptTable:
     def __init__(self) -> None:
         self.capacity = 0
         self.shares = StoredShares("kept_bytes")
+        self._staging = Staging()
         self._unwritten: list[tuple[int, bool, float, int, bytes, str, int]] = []
         self._unlisted: list[tuple[int, str]] = []
         self._unfiled: dict[str, int] = {}
@@ -45,6 +59,7 @@ class KeptTable:
 
     def load(self, connection: Connection) -> None:
         self.shares.load(connection)
+        self._staging.load(connection)
         filed = read_state(connection, "filed")
         self._unfiled = dict(connection.execute(_UNFILED, (filed,)))
         self._last_pack = max(filed, connection.execute(_LAST_PACK).fetchone()[0])
@@ -52,6 +67,8 @@ class KeptTable:
 
     def fetch(self, connection: Connection, name: bytes) -> bytes | None:
         listed = as_listed(name)
+        if (content := self._staging.fetch(listed)) is not None:
+            return content
         row = connection.execute(
             """SELECT names, content FROM kept LEFT JOIN packs ON packs.id = kept.id
                WHERE kept.id = coalesce(?, (SELECT pack FROM kept_names WHERE name = ?), ?)""",
@@ -61,12 +78,39 @@ class KeptTable:
             return None
         return content_of(listed, row[0], row[1]) if row[0] else bytes(row[1])
 
-    def keep(
-        self, connection: Connection, packs: Sequence[Pack], owed: bool, expires: float
-    ) -> bool:
-        """Keeps as many as there is room for, and says whether it kept any."""
-        kept = 0
+    def keep(self, connection: Connection, packs: Sequence[Pack], expires: float) -> None:
+        """As many as there is room for."""
+        staging, staged = self._staging, 0
+        due: Expiring = []
         for pack in packs:
+            if size := staging.add(pack, expires, self.capacity):
+                staged += size
+            else:
+                due += staging.take_namesakes(names_in(pack.names), self.capacity)
+                due.append((pack, expires))
+        # Enough to keep up, and no more: the pages must fit the reserve of a full disk.
+        due += staging.take_due(2 * staged, self.capacity, 0)
+        staging.save(connection, expires, staged)
+        self._store(connection, due, False)
+
+    def keep_owed(self, connection: Connection, pack: Pack, expires: float) -> bool:
+        """Whether there was room."""
+        earlier = self._staging.take_namesakes(names_in(pack.names), self.capacity)
+        self._staging.save(connection, expires, 0)
+        self._store(connection, earlier, False)
+        return self._store(connection, [(pack, expires)], True)
+
+    def unstage_some(self, connection: Connection, expiring_before: float) -> bool:
+        """Returns whether more may have to go."""
+        due = self._staging.take_due(_TIDIED_AT_ONCE, self.capacity, expiring_before)
+        dropped = self._staging.save(connection, 0, _TIDIED_AT_ONCE)
+        self._store(connection, due, False)
+        return dropped or bool(due)
+
+    def _store(self, connection: Connection, packs: Expiring, owed: bool) -> bool:
+        """Whether any had room."""
+        kept = 0
+        for pack, expires in packs:
             owner = owner_of(pack.app, pack.payer)
             size = len(pack.contents) + 2 * len(pack.names) + _ROW_BYTES
             if size <= self.capacity and self._make_room(connection, owner, size):
@@ -80,7 +124,6 @@ class KeptTable:
                 note_full(_SHARE, "refused")
         self._write(connection)
         if kept and (self._filing or len(self._unfiled) >= _MOST_UNFILED):
-            # Enough to keep up, and no more: the pages must fit the reserve of a full disk.
             self._file_some(connection, 2 * kept)
         self.shares.save(connection)
         return kept > 0
@@ -119,9 +162,17 @@ class KeptTable:
         usage = self.shares.usage
         return max(usage.total - self.capacity, min(self.capacity // 1024, usage.held(owner) // 16))
 
+    @property
+    def cannot_unstage(self) -> bool:
+        """Merging takes room before it leaves any."""
+        return self.capacity < _TIDIED_AT_ONCE and not self._staging.is_empty
+
     def shrink_some(self, connection: Connection) -> bool:
         """For when the disk has less room than it had. Returns whether more may have to go."""
         usage = self.shares.usage
+        if self.cannot_unstage:
+            self._staging.drop_all(connection)
+            return True
         if usage.total <= self.capacity:
             return False
         wanted = min(usage.total - self.capacity, _TIDIED_AT_ONCE)
@@ -129,20 +180,9 @@ class KeptTable:
 
     def _evict(self, connection: Connection, owner: Owner, wanted: int) -> bool:
         self._write(connection)
-        oldest = f"app = ? AND payer = ? AND owed = 0 ORDER BY rowid LIMIT {_EVICTED_AT_ONCE}"
-        some = _first_bytes(oldest)
-        if evicted := self.shares.delete(connection, "kept", "size", some, (*owner, wanted)):
+        if evicted := self.shares.delete(connection, "kept", "size", _OLDEST, (*owner, wanted)):
             note_full(_SHARE, "cut", evicted)
         return evicted > 0
 
     def expire_some(self, connection: Connection, now: float) -> int:
-        some = _first_bytes(f"owed IN (0, 1) AND expires < ? LIMIT {EXPIRED_AT_ONCE}")
-        return self.shares.delete(connection, "kept", "size", some, (now, _TIDIED_AT_ONCE))
-
-
-def _first_bytes(where: str) -> str:
-    """Selects as many of those rows as it takes to reach the size that is the last parameter."""
-    return f"""SELECT id FROM (
-            SELECT id, sum(size) OVER (ORDER BY id) - size AS before
-            FROM (SELECT rowid AS id, size FROM kept WHERE {where})
-        ) WHERE before < ?"""
+        return self.shares.delete(connection, "kept", "size", _EXPIRED, (now, _TIDIED_AT_ONCE))

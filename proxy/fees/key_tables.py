@@ -13,6 +13,7 @@ from tollhouse.proxy.fees.database import Database, read_state
 from tollhouse.proxy.fees.kept import KeptTable
 from tollhouse.proxy.fees.packs import pack_of
 from tollhouse.proxy.fees.shares import EXPIRED_AT_ONCE
+from tollhouse.proxy.fees.staging import STAGED_SECONDS
 
 # Of the room that they could take. Even with their reserves, that leaves over 40% of it for fees.
 _KEPT_PART, _KEYS_PART = 0.3, 0.15
@@ -84,7 +85,7 @@ class KeyTables:
         for ending in records.endings:
             self._keys.end(connection, ending)
         keys.note_fees(connection, records.key_fees)
-        self._kept.keep(connection, records.packs, False, expires)
+        self._kept.keep(connection, records.packs, expires)
 
     def keep_owed(self, connection: Connection, ending: KeyEnding) -> bool:
         expires = self._refresh(connection)
@@ -93,7 +94,7 @@ class KeyTables:
         if not self._keys.extend(connection, claim := ending.claim, expires):
             return False
         pack = pack_of(claim.app, claim.payer, dict([keys.answer_of(ending)]))
-        if not self._kept.keep(connection, [pack], True, expires):
+        if not self._kept.keep_owed(connection, pack, expires):
             return False
         keys.note_fees(connection, [(claim.key.row, claim.call_id, ending.credits)])
         return True
@@ -112,6 +113,8 @@ class KeyTables:
 
     def can_free_room(self, connection: Connection) -> bool:
         self._refresh(connection)
+        if self._kept.cannot_unstage:
+            return True
         over = self._kept.shares.usage.total > self._kept.capacity
         query = """SELECT EXISTS (SELECT 1 FROM keys WHERE expires < ?1)
             OR EXISTS (SELECT 1 FROM kept WHERE owed IN (0, 1) AND expires < ?1)
@@ -125,6 +128,7 @@ class KeyTables:
         """
         self._refresh(connection)
         self.clock.save(connection)
+        lifetime = self._limits.stored_answer_seconds
         if proofs := _expire_some(connection, "used", now):
             self._keys.shares.add(_PROOFS_OWNER, -proofs)
             self._keys.shares.save(connection)
@@ -134,6 +138,7 @@ class KeyTables:
             or self._keys.expire_some(connection, now)
             or self._kept.expire_some(connection, now)
             or self._kept.shrink_some(connection)
+            or self._kept.unstage_some(connection, now + max(lifetime - STAGED_SECONDS, 0))
         )
 
 

@@ -14,6 +14,7 @@ from tollhouse.wire.sizes import KIB
 _MOST_BYTES, _MOST_NAMES = 128 * KIB, 256  # since all is read to fetch one
 _PACKS_IN_A_STORE = 1024  # at least, so that evicting one takes little
 _NAMES, _CONTENTS = msgspec.json.Decoder(list[str]), msgspec.msgpack.Decoder(list[memoryview])
+_BYTES_IN_JSON, _BYTES = msgspec.json.Decoder(list[bytes]), msgspec.msgpack.Decoder(list[bytes])
 
 
 class Packer:
@@ -56,6 +57,12 @@ def as_listed(name: bytes) -> str:
 
 def names_in(names: str) -> list[str]:
     return _NAMES.decode(names)
+
+
+def unpacked(pack: Pack) -> list[tuple[str, bytes, bytes]]:
+    """Each name as it is listed and as it was given, with its content."""
+    given, contents = _BYTES_IN_JSON.decode(pack.names), _BYTES.decode(pack.contents)
+    return list(zip(names_in(pack.names), given, contents, strict=True))
 
 
 def content_of(name: str, names: str, contents: bytes) -> bytes:
