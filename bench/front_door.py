@@ -4,11 +4,11 @@ import argparse
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 from bench import peers
 from bench.handshakes import new_connections
-from bench.kinds import KEYED, PLAIN, kinds, prepaid
+from bench.kinds import KEYED, MANY_KEYED, PLAIN, kinds, prepaid
 from bench.rig import (
     CORES,
     MIB,
@@ -92,6 +92,18 @@ def variations(
     for name, run in kinds(rig, manager, seconds).items():
         if name != PLAIN:
             yield Case(name, run, caddy)
+
+    @cache
+    def with_answers_evicted() -> Callable[[], Run]:
+        """As on any manager that has been busy for long."""
+        load = kinds(rig, busy := prepaid(rig.manager()), seconds)[MANY_KEYED]
+        while not busy.metric("tollhouse_share_full_total", share="stored_bytes", action="cut"):
+            load()
+        for _ in range(10):  # the first evictions are of neighbours
+            load()
+        return load
+
+    yield Case(f"{MANY_KEYED}, and a full store", lambda: with_answers_evicted()(), caddy)
 
     def on(other: Manager, **door: bool) -> Callable[[], Run]:
         return partial(priced, replace(Door.of(prepaid(other)), **door), headers=other.approval())

@@ -48,7 +48,7 @@ class KeptTable:
     """When it is full, whoever has most loses their oldest; but never what is `owed` to them."""
 
     def __init__(self) -> None:
-        self.capacity = 0
+        self.capacity = self.free_on_disk = 0
         self.shares = StoredShares("kept_bytes")
         self._staging = Staging()
         self._unwritten: list[tuple[int, bool, float, int, bytes, str, int]] = []
@@ -89,7 +89,7 @@ class KeptTable:
                 due += staging.take_namesakes(names_in(pack.names), self.capacity)
                 due.append((pack, expires))
         # Enough to keep up, and no more: the pages must fit the reserve of a full disk.
-        due += staging.take_due(2 * staged, self.capacity, 0)
+        due += staging.take_due(2 * staged, self.capacity, 0, expires)
         staging.save(connection, expires, staged)
         self._store(connection, due, False)
 
@@ -100,9 +100,9 @@ class KeptTable:
         self._store(connection, earlier, False)
         return self._store(connection, [(pack, expires)], True)
 
-    def unstage_some(self, connection: Connection, expiring_before: float) -> bool:
+    def unstage_some(self, connection: Connection, soonest: float, latest: float) -> bool:
         """Returns whether more may have to go."""
-        due = self._staging.take_due(_TIDIED_AT_ONCE, self.capacity, expiring_before)
+        due = self._staging.take_due(_TIDIED_AT_ONCE, self.capacity, soonest, latest)
         dropped = self._staging.save(connection, 0, _TIDIED_AT_ONCE)
         self._store(connection, due, False)
         return dropped or bool(due)
@@ -165,13 +165,15 @@ class KeptTable:
     @property
     def cannot_unstage(self) -> bool:
         """Merging takes room before it leaves any."""
-        return self.capacity < _TIDIED_AT_ONCE and not self._staging.is_empty
+        return (
+            min(self.capacity, self.free_on_disk) < _TIDIED_AT_ONCE and not self._staging.is_empty
+        )
 
     def shrink_some(self, connection: Connection) -> bool:
         """For when the disk has less room than it had. Returns whether more may have to go."""
         usage = self.shares.usage
         if self.cannot_unstage:
-            self._staging.drop_all(connection)
+            note_full(_SHARE, "cut", self._staging.drop_all(connection))
             return True
         if usage.total <= self.capacity:
             return False

@@ -50,7 +50,8 @@ class KeyTables:
         if time.monotonic() - self._measured_at > _MEASURE_EVERY_SECONDS:
             self._measured_at = time.monotonic()
             held = self._kept.shares.usage.total + self._keys.shares.usage.total * keys.ROW_BYTES
-            room = self._database.disk.room(connection) + held
+            self._kept.free_on_disk = self._database.disk.room(connection)
+            room = max(0, self._kept.free_on_disk + held)
             self._kept.capacity = min(self._limits.stored_bytes, int(room * _KEPT_PART))
             self._keys.capacity = min(
                 self._limits.stored_keys, int(room * _KEYS_PART / keys.ROW_BYTES)
@@ -126,7 +127,7 @@ class KeyTables:
 
         It takes one kind at a time: on a full disk, the pages that it changes must fit the reserve.
         """
-        self._refresh(connection)
+        expires = self._refresh(connection)
         self.clock.save(connection)
         lifetime = self._limits.stored_answer_seconds
         if proofs := _expire_some(connection, "used", now):
@@ -138,7 +139,7 @@ class KeyTables:
             or self._keys.expire_some(connection, now)
             or self._kept.expire_some(connection, now)
             or self._kept.shrink_some(connection)
-            or self._kept.unstage_some(connection, now + max(lifetime - STAGED_SECONDS, 0))
+            or self._kept.unstage_some(connection, now + max(lifetime - STAGED_SECONDS, 0), expires)
         )
 
 

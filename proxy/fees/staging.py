@@ -66,9 +66,12 @@ class Staging:
                     self._forget((pack.app, pack.payer))
             self._end += sum(map(_size, packs))
 
-    def drop_all(self, connection: Connection) -> None:
+    def drop_all(self, connection: Connection) -> int:
+        """Returns how many payers lost theirs."""
+        payers = len(self._waiting)
         connection.execute("DELETE FROM staged")
         self.load(connection)
+        return payers
 
     def fetch(self, name: str) -> bytes | None:
         pack = self._by_name.get(name)
@@ -82,14 +85,17 @@ class Staging:
         self._unlogged.append(pack)
         return _size(pack)
 
-    def take_due(self, size: int, capacity: int, expiring_before: float) -> Expiring:
-        """About that much, of the payers that have enough or have waited longest."""
+    def take_due(self, size: int, capacity: int, soonest: float, latest: float) -> Expiring:
+        """About that much, of the payers that have enough or have waited longest.
+
+        The rest expire between those times. A later one, from a longer lifetime, would block them.
+        """
         merged: Expiring = []
         while size > 0 and self._waiting:
             payer = next(iter(self._ripe or self._waiting))
             waiting = self._waiting[payer]
             is_far_back = self._end - waiting.first_row > capacity // _LOG_PART
-            if not (self._ripe or is_far_back or waiting.packs[0][1] < expiring_before):
+            if not (self._ripe or is_far_back) and soonest <= waiting.packs[0][1] <= latest:
                 break
             size -= waiting.size
             merged += self._take(payer, capacity)

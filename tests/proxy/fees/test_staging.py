@@ -1,16 +1,20 @@
 """Small packs wait in a log, and reach `kept` merged by payer."""
 
+import math
 import random
+import tracemalloc
 from functools import partial
 
 import pytest
 
 from tests.proxy.fees.stores import in_format, opened
-from tollhouse.proxy.core.messages import Records
+from tollhouse.proxy.core.messages import Claim, KeyName, Records
+from tollhouse.proxy.core.metrics import Tally
+from tollhouse.proxy.core.shares.alerts import report_shares
 from tollhouse.proxy.fees.kept import KeptTable
 from tollhouse.proxy.fees.packs import pack_of
 from tollhouse.proxy.fees.schema import FORMAT_VERSION
-from tollhouse.proxy.fees.staging import STAGED_SECONDS
+from tollhouse.proxy.fees.staging import STAGED_SECONDS, Staging
 from tollhouse.wire.sizes import KIB, MIB
 
 CAPACITY = 32 * MIB
@@ -25,7 +29,7 @@ def disk():
 
 def loaded(disk):
     table = KeptTable()
-    table.capacity = CAPACITY
+    table.capacity = table.free_on_disk = CAPACITY
     table.load(disk)
     return table
 
@@ -36,6 +40,24 @@ def answers(payers, step, size=1400):
 
 def one(disk, query):
     return disk.execute(query).fetchone()[0]
+
+
+def unstage_all(table, disk):
+    while table.unstage_some(disk, math.inf, math.inf):
+        pass
+
+
+async def rows_after(store, seconds):
+    """Of the log and of `kept`, once they are tidied."""
+    step = partial(store.tables.tidy_some, now=store.tables.clock.now() + seconds)
+    while await store.write(step):
+        pass
+    query = "SELECT (SELECT count(*) FROM staged), (SELECT count(*) FROM kept)"
+    return await store.read(lambda connection: connection.execute(query).fetchone())
+
+
+async def hand_in(store, packs):
+    await store.write(partial(store.tables.end, records=Records(packs=packs)))
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -52,7 +74,7 @@ def test_a_name_gives_its_latest_content_whatever_its_size_or_app(disk, seed):
         else:
             table.keep(disk, packs, step)
         if chance.random() < 0.1:
-            table.unstage_some(disk, step - chance.randrange(50))
+            table.unstage_some(disk, step - chance.randrange(50), step)
         if chance.random() < 0.1:
             disk.rollback()
             table = loaded(disk)
@@ -63,8 +85,7 @@ def test_a_name_gives_its_latest_content_whatever_its_size_or_app(disk, seed):
             table = loaded(disk)
         asked = [*stored, *chance.sample(names, 20)]
         assert [table.fetch(disk, name) for name in asked] == [model.get(name) for name in asked]
-    while table.unstage_some(disk, 1e9):
-        pass
+    unstage_all(table, disk)
     assert one(disk, LOG_BYTES) == 0
     assert [table.fetch(disk, name) for name in names] == [model.get(name) for name in names]
     assert table.shares.usage.total == one(disk, "SELECT sum(size) FROM kept")
@@ -76,13 +97,12 @@ def test_many_payers_answers_share_rows_and_a_restart_stores_none_twice(disk):
         table.keep(disk, answers(range(40), step), 0)
         if step % 7 == 0:
             table = loaded(disk)
-    while table.unstage_some(disk, 1):
-        pass
+    unstage_all(table, disk)
     assert one(disk, "SELECT sum(json_array_length(names)) FROM packs") == 8000
     assert one(disk, "SELECT count(*) FROM kept") < 800
 
 
-@pytest.mark.parametrize("size", [1, 1400, 8000])
+@pytest.mark.parametrize("size", [1400, 8000])
 @pytest.mark.parametrize("payers", [30, 300, 100_000])
 def test_the_log_is_bounded_and_so_is_each_step(disk, payers, size):
     """One payer calls only at first, and so holds on to the log's oldest row."""
@@ -99,11 +119,25 @@ def test_the_log_is_bounded_and_so_is_each_step(disk, payers, size):
     assert table.fetch(disk, b"-1 0") == bytes(1400)
 
 
+@pytest.mark.parametrize("size", [1, 1400])
+def test_so_is_the_memory_that_they_wait_in(disk, size):
+    table = loaded(disk)
+    table.capacity = 8 * MIB
+    for step in range(100):
+        table.keep(disk, answers(range(30 * step, 30 * step + 30), 0, size), 0)
+    tracemalloc.start()
+    staging = Staging()
+    staging.load(disk)
+    taken, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert not staging.is_empty and taken <= table.capacity / 16
+
+
 def test_merging_takes_no_time_from_an_answer_and_gives_it_little(disk):
     table, expiries = loaded(disk), [100, 110, 129, 131, 5000, 90, 80]
     for step, expires in enumerate(expiries):
         table.keep(disk, answers([1], step), expires)
-    table.unstage_some(disk, 1e9)
+    unstage_all(table, disk)
     for now in range(70, 5010, 5):
         table.expire_some(disk, now)
         for step, expires in enumerate(expiries):
@@ -124,30 +158,36 @@ def test_a_flood_of_small_answers_evicts_only_its_own(disk):
 @pytest.mark.parametrize("lifetime", [5, 86_400])
 async def test_tidying_unstages_what_has_waited_and_then_expires_it(tmp_path, lifetime):
     async with opened(tmp_path / "fees.db", stored_answer_seconds=lifetime) as (store, _):
-
-        async def rows_after(seconds):
-            step = partial(store.tables.tidy_some, now=store.tables.clock.now() + seconds)
-            while await store.write(step):
-                pass
-            query = "SELECT (SELECT count(*) FROM staged), (SELECT count(*) FROM kept)"
-            return await store.read(lambda connection: connection.execute(query).fetchone())
-
-        await store.write(partial(store.tables.end, records=Records(packs=answers(range(3), 0))))
+        await hand_in(store, answers(range(3), 0))
         if lifetime > STAGED_SECONDS:
-            assert await rows_after(0) == (1, 0)
-            assert await rows_after(STAGED_SECONDS + 1) == (0, 3)
-        assert await rows_after(lifetime + 1) == (0, 0)
+            assert await rows_after(store, 0) == (1, 0)
+            assert await rows_after(store, STAGED_SECONDS + 1) == (0, 3)
+        assert await rows_after(store, lifetime + 1) == (0, 0)
 
 
-async def test_the_log_makes_room_for_fees_when_the_disk_has_no_other(tmp_path, monkeypatch):
+async def test_an_answer_from_a_longer_lifetime_keeps_no_other_from_expiring(tmp_path):
+    async with opened(tmp_path / "fees.db") as (store, _):
+        await hand_in(store, answers([0], 0))
+    async with opened(tmp_path / "fees.db", stored_answer_seconds=60) as (store, _):
+        await hand_in(store, answers([1], 0))
+        assert await rows_after(store, 61) == (0, 1)
+        assert await store.read(partial(store.tables.fetch, name=b"0 0"))
+
+
+@pytest.mark.parametrize(("keys", "room"), [(0, 0), (1000, 0), (0, -100 * KIB)])
+async def test_the_log_makes_room_for_fees_on_a_full_disk(tmp_path, monkeypatch, keys, room):
     async with opened(tmp_path / "fees.db") as (store, _):
         tables = store.tables
         store._upkeep.cancel()
-        await store.write(partial(tables.end, records=Records(packs=answers(range(300), 0))))
+        claims = [Claim(KeyName(b"%d" % n), str(n), b"", "app", "payer") for n in range(keys)]
+        await store.write(partial(tables.claim, claims=claims))
+        await hand_in(store, answers(range(300), 0))
         assert not await store.read(tables.can_free_room)
-        monkeypatch.setattr(store._database.disk, "room", lambda _: 0)
+        monkeypatch.setattr(store._database.disk, "room", lambda _: room)
         store._database.failures += 1
+        report_shares(Tally())
         assert await store.read(tables.can_free_room)
-        await store.write(partial(tables.tidy_some, now=0))
-        assert await store.read(partial(one, query=LOG_BYTES)) == 0
+        assert await rows_after(store, 0) == (0, 0)
         assert not await store.read(tables.can_free_room)
+        report_shares(tally := Tally())
+        assert tally.shares["stored_bytes", "cut"] == 300
