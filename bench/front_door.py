@@ -24,6 +24,7 @@ from tests.ledger.backlog import prefill
 from tests.support.manager import Manager, tool
 
 NEARLY_FULL = 700_000  # of 1,000,000, which leaves room for the fees of the runs
+SECONDS_TO_FILL = 400  # 1 GiB of kept answers, at a quarter of the usual rate
 # Three rounds would leave these ratios a tenth either way.
 HEADLINE = ("64 connections: priced", "64 connections: Caddy", KEYED)
 HEADLINE_REPEATS = 11
@@ -97,8 +98,12 @@ def variations(
     def with_answers_evicted() -> Callable[[], Run]:
         """As on any manager that has been busy for long."""
         load = kinds(rig, busy := prepaid(rig.manager()), seconds)[MANY_KEYED]
-        while not busy.metric("tollhouse_share_full_total", share="stored_bytes", action="cut"):
+        for _ in range(SECONDS_TO_FILL // seconds):
             load()
+            if busy.metric("tollhouse_share_full_total", share="stored_bytes", action="cut"):
+                break
+        else:
+            raise SystemExit(f"The store of answers was not full after {SECONDS_TO_FILL} s.")
         for _ in range(10):  # the first evictions are of neighbours
             load()
         return load
