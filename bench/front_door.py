@@ -3,6 +3,7 @@
 import argparse
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -23,7 +24,7 @@ from bench.rig import (
 from tests.ledger.backlog import prefill
 from tests.support.manager import Manager, tool
 
-NEARLY_FULL = 700_000  # of 1,000,000, which leaves room for the fees of the runs
+NEARLY_FULL = 700_000  # of 1,000,000, which leaves room for the fees of a run
 SECONDS_TO_FILL = 400  # 1 GiB of kept answers, at a quarter of the usual rate
 # Three rounds would leave these ratios a tenth either way.
 HEADLINE = ("64 connections: priced", "64 connections: Caddy", KEYED)
@@ -37,10 +38,20 @@ class Case:
     against: str | None = None  # the case that its ratios are to
 
 
-def pull_steadily(manager: Manager, stop: threading.Event) -> None:
-    """Pulls and acknowledges 16,000 fees a second, about as many as arrive."""
+def oldest_fee(manager: Manager) -> tuple[int, str]:
     page = manager.feed("limit=1")
-    seq, epoch = page["api_fees"][0]["seq"], page["epoch"]
+    return page["api_fees"][0]["seq"], page["epoch"]
+
+
+def acknowledge_down_to(manager: Manager, backlog: int) -> None:
+    seq, epoch = oldest_fee(manager)
+    surplus = max(0, int(manager.metric("tollhouse_fee_backlog")) - backlog)
+    manager.feed(f"limit=1&ack={seq - 1 + surplus}&epoch={epoch}")
+
+
+def pull_steadily(manager: Manager, stop: threading.Event) -> None:
+    """Pulls and acknowledges 16,000 fees a second."""
+    seq, epoch = oldest_fee(manager)
     while not stop.wait(0.5):
         # Not parsed, since this shares a core with wrk.
         manager.admin("GET", f"/api/v1/api-fees?limit=8000&ack={seq}&epoch={epoch}")
@@ -118,14 +129,15 @@ def variations(
 
     full = rig.manager(start=False)
     prefill(full, NEARLY_FULL, ["payer"])
-    on_full = on(full.start(), keeps_backlog=True)
+    adding_to_backlog = on(full.start(), keeps_backlog=True)
 
-    def pulled() -> Run:
-        with meanwhile(partial(pull_steadily, full)):
-            return on_full()
+    def nearly_full(pulled: bool) -> Run:
+        acknowledge_down_to(full, NEARLY_FULL)
+        with meanwhile(partial(pull_steadily, full)) if pulled else nullcontext():
+            return adding_to_backlog()
 
-    yield Case("Nearly full ring", on_full, plain)
-    yield Case("Nearly full ring, being pulled", pulled, plain)
+    yield Case("Nearly full ring", partial(nearly_full, False), plain)
+    yield Case("Nearly full ring, being pulled", partial(nearly_full, True), plain)
     yield Case("Two workers on that core", on(rig.manager(workers=2)), plain)
     yield Case(
         "Two workers, sharing wrk's core too", on(rig.manager(cores=CORES, workers=2)), plain
@@ -148,7 +160,10 @@ def main() -> None:
         for round_number in range(max(arguments.repeats, HEADLINE_REPEATS)):
             for case in chosen:
                 if round_number < arguments.repeats or case.name in HEADLINE:
-                    every_run[case.name].append(case.run())
+                    try:
+                        every_run[case.name].append(case.run())
+                    except SystemExit as failure:
+                        raise SystemExit(f"{case.name}: {failure}") from None
     runs = {name: median(each) for name, each in every_run.items()}
     rows = []
     for case in chosen:
