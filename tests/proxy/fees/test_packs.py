@@ -32,6 +32,15 @@ def fail_after(store, records, connection):
     raise sqlite3.OperationalError("database or disk is full")
 
 
+async def fail_and_heal(store):
+    store.tables.can_free_room = lambda _: True
+    with pytest.raises(Refusal):
+        await store.write(partial(fail_after, store, Records()))
+    async with asyncio.timeout(30):
+        while not store.writable:
+            await asyncio.sleep(0.05)
+
+
 async def found(store, names):
     fetch = store.tables.fetch
     return await store.read(lambda connection: [fetch(connection, name) for name in names])
@@ -150,22 +159,12 @@ async def test_the_store_heals_though_more_expires_all_the_time(tmp_path):
             return tidy_some(connection, now)
 
         store.tables.tidy_some = after_another_has_expired
-        store.tables.can_free_room = lambda _: True
-        with pytest.raises(Refusal):
-            await store.write(partial(fail_after, store, Records()))
-        async with asyncio.timeout(30):
-            while not store.writable:
-                await asyncio.sleep(0.05)
+        await fail_and_heal(store)
 
 
 async def test_fees_are_retried_long_before_all_is_tidied(tmp_path):
     async with opened(tmp_path / "fees.db") as (store, _):
         steps = itertools.count()
         store.tables.tidy_some = lambda _, now: store.writable is False and next(steps) < 5000
-        store.tables.can_free_room = lambda _: True
-        with pytest.raises(Refusal):
-            await store.write(partial(fail_after, store, Records()))
-        async with asyncio.timeout(30):
-            while not store.writable:
-                await asyncio.sleep(0.05)
+        await fail_and_heal(store)
         assert 0 < next(steps) < 100
