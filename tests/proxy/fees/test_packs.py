@@ -10,6 +10,7 @@ from functools import partial
 import pytest
 
 from tests.proxy.fees.stores import in_format, opened
+from tests.support.manager import eventually
 from tollhouse.proxy.core.errors import Refusal
 from tollhouse.proxy.core.messages import Records
 from tollhouse.proxy.fees import kept
@@ -36,9 +37,7 @@ async def fail_and_heal(store):
     store.tables.can_free_room = lambda _: True
     with pytest.raises(Refusal):
         await store.write(partial(fail_after, store, Records()))
-    async with asyncio.timeout(30):
-        while not store.writable:
-            await asyncio.sleep(0.05)
+    await asyncio.to_thread(eventually, lambda: store.writable)
 
 
 async def found(store, names):
